@@ -1,0 +1,1 @@
+"""The IR, its passes, code generation and the runtime."""

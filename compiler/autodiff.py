@@ -1,0 +1,31 @@
+"""Reverse-mode differentiation over the core ops."""
+
+from collections.abc import Sequence
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.ir import Node, reachable
+from foldwise.compiler.location import located
+
+
+def gradients(result: Node, sources: Sequence[Node], upstream: Node | None = None) -> list[Node]:
+    """The gradient of `sum(result * upstream)` by each of `sources`. `upstream` broadcasts, and defaults to 1."""
+    for node in (result, *sources):
+        if not node.dtype.is_float:
+            raise ShapeError(f"gradients need floats, but found {node.type}")
+    nodes = reachable([result])
+    varying = set(sources)
+    for node in nodes:
+        if node.dtype.is_float and not varying.isdisjoint(node.operands):
+            varying.add(node)
+
+    seed = ops.constant(1, result.dtype) if upstream is None else ops.cast(upstream, result.dtype)
+    totals = {result: ops.broadcast(seed, result.shape)}
+    for node in reversed(nodes):
+        if node not in totals or varying.isdisjoint(node.operands):
+            continue
+        with located(node.loc):
+            for operand, part in zip(node.operands, node.op.gradient(totals[node], node), strict=True):
+                if part is not None and operand in varying:
+                    totals[operand] = ops.add(totals[operand], part) if operand in totals else part
+    return [totals[source] if source in totals else ops.full(source.shape, 0, source.dtype) for source in sources]

@@ -1,0 +1,32 @@
+"""The intermediate representation."""
+
+from foldwise.compiler.ir.graph import Graph, Signature, reachable, verify
+from foldwise.compiler.ir.node import Node, Op
+from foldwise.compiler.ir.sources import Constant, Input, Iota, MissingWeight, Placeholder, State
+from foldwise.compiler.ir.template import Template
+from foldwise.compiler.ir.tensor import Tensor, graph_of
+from foldwise.compiler.ir.types import Array, DType, Scalar, Shape, TensorType, as_shape
+
+__all__ = [
+    "Array",
+    "Constant",
+    "DType",
+    "Graph",
+    "Input",
+    "Iota",
+    "MissingWeight",
+    "Node",
+    "Op",
+    "Placeholder",
+    "Scalar",
+    "Shape",
+    "Signature",
+    "State",
+    "Template",
+    "Tensor",
+    "TensorType",
+    "as_shape",
+    "graph_of",
+    "reachable",
+    "verify",
+]

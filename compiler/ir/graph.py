@@ -1,0 +1,116 @@
+"""A whole computation: its signature, and its nodes as a networkx graph."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import networkx as nx
+
+from foldwise.compiler.errors import ArgumentError, ShapeError
+from foldwise.compiler.ir.node import Node
+from foldwise.compiler.ir.sources import Input, State
+from foldwise.compiler.ir.types import TensorType
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they are computed from, operands before their users."""
+    found = dict.fromkeys(roots)
+    pending = list(found)
+    while pending:
+        for operand in pending.pop().operands:
+            if operand not in found:
+                found[operand] = None
+                pending.append(operand)
+    return sorted(found, key=lambda node: node.serial)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The types that the caller sees. Passes may give the nodes behind them other shapes of the same size."""
+
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
+    states: dict[str, TensorType]
+
+
+class Graph:
+    """Named inputs and outputs, and the nodes between them.
+
+    `inputs` fixes the order of the inputs and keeps those that no output needs; others follow in the order in which
+    they were made. It may list states too. `updates` gives, for a state node, the value that it has when the next
+    call starts.
+    """
+
+    def __init__(
+        self,
+        outputs: Mapping[str, Node],
+        inputs: Sequence[Node] = (),
+        updates: Mapping[Node, Node] | None = None,
+        signature: Signature | None = None,
+    ) -> None:
+        if not outputs:
+            raise ArgumentError("a graph needs at least one output")
+        self.outputs = dict(outputs)
+        self.updates = dict(updates or {})
+        for state, value in self.updates.items():
+            if not isinstance(state.op, State) or state.type != value.type:
+                raise ShapeError(f"an update needs a state and a value of its type, but found {state} and {value}")
+
+        # Edges say who uses what. Operand order is `node.operands`, never the order of the edges.
+        self.dag: nx.DiGraph[Node] = nx.DiGraph()
+        self.dag.add_nodes_from(reachable([*inputs, *self.updates, *self.results]))
+        self.dag.add_edges_from((operand, node) for node in list(self.dag) for operand in node.operands)
+        self.inputs = _by_name([*inputs, *self.dag], Input)
+        self.states = _by_name(self.dag, State)
+        self.signature = signature or Signature(*map(_types, (self.inputs, self.outputs, self.states)))
+
+    @property
+    def results(self) -> list[Node]:
+        """What a call must compute: the outputs, then the updates."""
+        return [*self.outputs.values(), *self.updates.values()]
+
+    def users(self, node: Node) -> list[Node]:
+        return list(self.dag.successors(node))
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether anything needs `node` besides a single user."""
+        return self.dag.out_degree(node) + (node in self.results) > 1
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.dag)
+
+    def __len__(self) -> int:
+        return len(self.dag)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self)} nodes: {list(self.inputs)} -> {list(self.outputs)}>"
+
+
+def _types(nodes: Mapping[str, Node]) -> dict[str, TensorType]:
+    return {name: node.type for name, node in nodes.items()}
+
+
+def _by_name(nodes: Iterable[Node], kind: type[Input] | type[State]) -> dict[str, Node]:
+    named: dict[str, Node] = {}
+    for node in nodes:
+        if isinstance(node.op, kind) and named.setdefault(node.op.name, node) is not node:
+            raise ArgumentError(
+                f"two {kind.keyword}s are named {node.op.name!r}; each needs its own name", location=node.loc
+            )
+    return named
+
+
+def verify(graph: Graph) -> None:
+    """Check what every pass must preserve. A failure is a fault in the compiler, not in the user's graph."""
+    seen: set[Node] = set()
+    for node in graph:
+        if not seen.issuperset(node.operands):
+            raise AssertionError(f"{node} comes before one of its operands")
+        inferred = node.op.infer(*(operand.type for operand in node.operands))
+        if inferred != node.type:
+            raise AssertionError(f"{node} should have type {inferred}")
+        seen.add(node)
+    for role in ("inputs", "outputs", "states"):
+        for name, node in getattr(graph, role).items():
+            declared = getattr(graph.signature, role)[name]
+            if (declared.dtype, declared.size) != (node.dtype, node.size):
+                raise AssertionError(f"{name!r} is declared as {declared}, but is {node}")

@@ -1,0 +1,72 @@
+"""Ops and nodes: a node is one value, and never changes."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+from foldwise.compiler.errors import UnsupportedError
+from foldwise.compiler.ir.types import Array, DType, Shape, TensorType
+from foldwise.compiler.location import current_location
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    """An operation. Its fields are its attributes; calling it on nodes makes a node."""
+
+    keyword: ClassVar[str]
+
+    @abstractmethod
+    def infer(self, *operands: Any, **unused: Any) -> TensorType:
+        """The result's type from the operands' types, or a `ShapeError`."""
+
+    @abstractmethod
+    def evaluate(self, *operands: Any, **unused: Any) -> Array:
+        """The result from NumPy arrays. This is the op's definition."""
+
+    def gradient(self, grad: "Node", node: "Node") -> "Sequence[Node | None]":
+        """Each operand's gradient, given the gradient of this op's result `node`; `None` where there is none."""
+        raise UnsupportedError(f"{self.mnemonic} has no gradient", location=node.loc)
+
+    @property
+    def mnemonic(self) -> str:
+        return self.keyword
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def __call__(self, *operands: "Node") -> "Node":
+        return Node(self, operands, self.infer(*(operand.type for operand in operands)), current_location())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: Op
+    operands: tuple["Node", ...]
+    type: TensorType
+    loc: str = ""
+    # Operands are made before their users, so the order of making is a topological one.
+    serial: int = field(default_factory=lambda: next(_serials), init=False)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    def __repr__(self) -> str:
+        return f"<{self.op.mnemonic} {self.type}>"

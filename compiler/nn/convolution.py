@@ -1,0 +1,93 @@
+"""Convolution and pooling over any number of axes, channels first, written with `unfold`.
+
+Every convolution is im2col and a matmul here; the `fuse-im2col` pass is what makes it fast.
+"""
+
+import math
+from collections.abc import Sequence
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.ir import Node, Scalar
+from foldwise.compiler.nn.precision import in_f32
+from foldwise.compiler.ops import Rounding, Window
+
+
+def patches(x: Node, windows: Sequence[Window], fill: Scalar = 0) -> Node:
+    """`[..., *image]` to `[..., *taps, *output image]`, with one window for each of the last axes."""
+    first = _first_windowed_axis(x, windows)
+    for axis, window in reversed(list(enumerate(windows, first))):
+        x = ops.unfold(x, axis, window, fill)
+    return ops.transpose(x, [*range(first), *range(first, x.rank, 2), *range(first + 1, x.rank, 2)])
+
+
+def check_conv(x: Node, weights: Node, windows: Sequence[Window], groups: int, inputs: int) -> None:
+    """`inputs` is the count of input channels that the weights are for."""
+    if x.rank != len(windows) + 2 or weights.shape[2:] != tuple(window.size for window in windows):
+        raise ShapeError(
+            f"a convolution with a window of {[window.size for window in windows]} needs an input and weights with "
+            f"two more axes than that, but found {x.type} and {weights.type}"
+        )
+    if groups < 1 or weights.shape[0] % groups:
+        raise ShapeError(f"the {weights.shape[0]} filters of {weights.type} do not make {groups} equal groups")
+    if x.shape[1] != inputs:
+        raise ShapeError(
+            f"the input {x.type} has {x.shape[1]} input channels, but the weights {weights.type} "
+            f"in {groups} group(s) are for {inputs}"
+        )
+
+
+def conv(x: Node, weights: Node, windows: Sequence[Window], groups: int = 1) -> Node:
+    """`[batch, inputs, *image]` and `[outputs, inputs / groups, *taps]` to `[batch, outputs, *output image]`.
+
+    The element type is that of `ops.matmul`.
+    """
+    check_conv(x, weights, windows, groups, math.prod(weights.shape[1:2]) * groups)
+    columns = patches(x, windows)
+    batch, outputs, image = x.shape[0], weights.shape[0], columns.shape[x.rank :]
+    depth = math.prod(weights.shape[1:])
+    product = ops.matmul(
+        ops.reshape(weights, (1, groups, outputs // groups, depth)),
+        ops.reshape(columns, (batch, groups, depth, math.prod(image))),
+    )
+    return ops.reshape(product, (batch, outputs, *image))
+
+
+def max_pool(x: Node, windows: Sequence[Window], rounding: Rounding = "floor") -> Node:
+    """Pools the last axes. Padding never wins, and a window with nothing else gives the lowest value."""
+    return _pool("max", x, windows, rounding)
+
+
+def sum_pool(x: Node, windows: Sequence[Window], rounding: Rounding = "floor") -> Node:
+    return _pool("add", x, windows, rounding)
+
+
+@in_f32
+def average_pool(x: Node, windows: Sequence[Window], rounding: Rounding = "floor", *, count_padding: bool) -> Node:
+    """What a last window overhangs by rounding up is never counted."""
+    total = sum_pool(x, windows, rounding)
+    counted = ops.full(x.shape[x.rank - len(windows) :], 1, x.dtype)
+    for axis, window in enumerate(windows):
+        count = total.shape[axis - len(windows)]
+        padded = ops.pad(counted, axis, *window.padding, int(count_padding))
+        bare = Window(window.size, window.stride, window.dilation).covering(padded.shape[axis], count)
+        counted = ops.narrow(ops.reduce("add", ops.unfold(padded, axis, bare), [axis]), axis, 0, count)
+    return ops.div(total, counted)
+
+
+def _pool(function: str, x: Node, windows: Sequence[Window], rounding: Rounding) -> Node:
+    first = _first_windowed_axis(x, windows)
+    axes = list(zip(windows, x.shape[first:], strict=True))
+    counts = [window.output_size(length, rounding) for window, length in axes]
+    covering = [window.covering(length, count) for (window, length), count in zip(axes, counts, strict=True)]
+    taps = patches(x, covering, ops.identity(function, x.dtype))
+    pooled = ops.reduce(function, taps, range(first, x.rank))
+    for axis, count in enumerate(counts, first):
+        pooled = ops.narrow(pooled, axis, 0, count)
+    return pooled
+
+
+def _first_windowed_axis(x: Node, windows: Sequence[Window]) -> int:
+    if x.rank < len(windows):
+        raise ShapeError(f"a window over {len(windows)} axes needs a tensor of at least that rank, but found {x.type}")
+    return x.rank - len(windows)

@@ -1,0 +1,56 @@
+"""Softmax and the norms."""
+
+import math
+from collections.abc import Sequence
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.ir import Node
+from foldwise.compiler.nn.precision import in_f32
+
+
+@in_f32
+def softmax(x: Node, axis: int = -1, *, zero_masked_rows: bool = False) -> Node:
+    """A row that is all -inf gives NaN, or with `zero_masked_rows`, zeros."""
+    peak = ops.reduce("max", x, [axis], keep=True)
+    powers = ops.apply("exp", ops.sub(x, peak))
+    weights = ops.div(powers, ops.reduce("add", powers, [axis], keep=True))
+    return ops.select(ops.apply("eq", peak, -math.inf), 0, weights) if zero_masked_rows else weights
+
+
+@in_f32
+def log_softmax(x: Node, axis: int = -1) -> Node:
+    shifted = ops.sub(x, ops.reduce("max", x, [axis], keep=True))
+    return ops.sub(shifted, ops.apply("log", ops.reduce("add", ops.apply("exp", shifted), [axis], keep=True)))
+
+
+@in_f32
+def rms_norm(x: Node, axes: Sequence[int], epsilon: float) -> Node:
+    return ops.mul(x, _inverse_root(ops.mean(ops.mul(x, x), axes, keep=True), epsilon))
+
+
+@in_f32
+def layer_norm(x: Node, axes: Sequence[int], epsilon: float) -> Node:
+    """Mean 0 and variance 1 over `axes`. Scale and shift are the caller's."""
+    return rms_norm(ops.sub(x, ops.mean(x, axes, keep=True)), axes, epsilon)
+
+
+@in_f32
+def group_norm(x: Node, groups: int, epsilon: float) -> Node:
+    """`layer_norm` over each group of the channels of `[batch, channels, ...]`, with all their pixels."""
+    if x.rank < 2 or groups < 1 or x.shape[1] % groups:
+        raise ShapeError(
+            f"group norm needs [batch, channels, ...] with channels in {groups} equal groups, not {x.type}"
+        )
+    grouped = ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:])))
+
+    def mean(values: Node) -> Node:
+        # Channel by channel first: that sum runs along memory whether channels come first or last.
+        return ops.mean(ops.mean(values, [3], keep=True), [2], keep=True)
+
+    centred = ops.sub(grouped, mean(grouped))
+    return ops.reshape(ops.mul(centred, _inverse_root(mean(ops.mul(centred, centred)), epsilon)), x.shape)
+
+
+def _inverse_root(variance: Node, epsilon: float) -> Node:
+    return ops.div(1, ops.apply("sqrt", ops.add(variance, epsilon)))

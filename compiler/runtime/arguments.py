@@ -1,0 +1,64 @@
+"""From whatever a caller passes to the arrays that compiled code reads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from foldwise.compiler.errors import ArgumentError, ShapeError
+from foldwise.compiler.ir import Array, DType, TensorType
+
+
+def by_name(names: Sequence[str], positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    if len(positional) > len(names):
+        raise ArgumentError(f"the model takes the inputs {list(names)}, but was given {len(positional)}")
+    given = dict(zip(names, positional, strict=False))
+    if twice := [name for name in keywords if name in given]:
+        raise ArgumentError(f"input {twice[0]!r} was given both by position and by keyword")
+    return given | dict(keywords)
+
+
+def as_arrays(names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Array]:
+    if not isinstance(given, Mapping):
+        raise ArgumentError(f"run needs a dict of the inputs {list(names)}, but found {type(given).__name__}")
+    if len(given) != len(names) or not all(name in given for name in names):
+        raise ArgumentError(f"the model takes the inputs {list(names)}, but was given {list(given)}")
+    return {name: _as_array(name, given[name]) for name in names}
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray):
+        return value
+    try:
+        return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"input {name!r} cannot be read as an array in host memory: {error}") from None
+
+
+def conform(name: str, array: Array, needed: TensorType) -> Array:
+    """`array` as a row-major array of the needed type. It is copied only if it is not one already."""
+    if array.shape != needed.shape and _without_leading_ones(array.shape) != _without_leading_ones(needed.shape):
+        fits_reversed = _without_leading_ones(array.shape[::-1]) == _without_leading_ones(needed.shape)
+        raise ShapeError(
+            f"input {name!r} has shape {array.shape}, but the model needs {needed.shape}",
+            hint="the reversed shape would fit: arrays are in NumPy order, which is ggml's ne reversed"
+            if fits_reversed
+            else None,
+        )
+    if array.dtype != needed.dtype.numpy:
+        array = _convert(name, array, needed.dtype)
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _convert(name: str, array: Array, dtype: DType) -> Array:
+    """Any real number may become a float; anything else must keep its value."""
+    if array.dtype.kind in "biuf" or array.dtype == DType.bf16.numpy:
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype.numpy, order="C")
+        if dtype.is_float or np.array_equal(converted, array):
+            return converted
+    raise ShapeError(f"input {name!r} holds {array.dtype} values that are not {dtype}, which the model needs")
+
+
+def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[next((axis for axis, size in enumerate(shape) if size != 1), len(shape)) :]

@@ -1,0 +1,55 @@
+"""What a target gives a model to run on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from foldwise.compiler.errors import UnsupportedError
+from foldwise.compiler.interpreter import evaluate
+from foldwise.compiler.ir import Array, Graph, Signature
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    """The ops that the kernel fuses, and its result's type."""
+    schedule: str
+    flops: int
+    """The arithmetic of its matmul or convolution as written, whatever algorithm computes it."""
+    bytes_moved: int
+    location: str
+
+
+class Executor(ABC):
+    """Runs one graph. Arrays are row-major, of the signature's types, and in its order."""
+
+    signature: Signature
+    kernels: Sequence[KernelInfo] = ()
+    arena_bytes: int = 0
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[Array]:
+        """Compute the outputs, and update `states` in place."""
+
+    def time_kernels(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[float]:
+        """Run once, and give the seconds that each kernel took."""
+        raise UnsupportedError("the reference target has no kernels to profile")
+
+
+class Interpreter(Executor):
+    """The "reference" target."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.signature = graph, graph.signature
+
+    def run(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[Array]:
+        graph = self.graph
+        stored = dict(zip(graph.states.values(), states, strict=True))
+        given = dict(zip(graph.inputs.values(), inputs, strict=True)) | stored
+        values = evaluate(graph.results, {node: array.reshape(node.shape) for node, array in given.items()})
+        results = [value.copy() for value in values]
+        for state, value in zip(graph.updates, results[len(graph.outputs) :], strict=True):
+            stored[state][...] = value.reshape(stored[state].shape)
+        return [
+            value.reshape(each.shape) for value, each in zip(results, self.signature.outputs.values(), strict=False)
+        ]

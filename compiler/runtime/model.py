@@ -1,0 +1,103 @@
+"""The object that `compile` returns."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from foldwise.compiler.errors import ArgumentError
+from foldwise.compiler.ir import Array, Graph, Signature, Template
+from foldwise.compiler.runtime.arguments import as_arrays, by_name, conform
+from foldwise.compiler.runtime.executor import Executor, KernelInfo
+
+_MOST_SHAPES_KEPT = 16
+
+
+class Model:
+    """A compiled model. Any number of threads may call it at once; calls that share state take turns.
+
+    A model with unbound dimensions is compiled for each new shape at the call. Its `signature`, `kernels` and
+    `arena_bytes` are those of the latest call.
+    """
+
+    def __init__(self, source: Graph | Template, build: Callable[[Graph], Executor]) -> None:
+        self._build = build
+        self._lock = threading.Lock()
+        self._by_key: dict[Hashable, Executor] = {}
+        self._state: dict[str, Array] = {}
+        self._template = source if isinstance(source, Template) else None
+        self._latest: Executor | None = None
+        if isinstance(source, Template):
+            self.input_names, self.output_names = source.input_names, source.output_names
+        else:
+            self.input_names, self.output_names = tuple(source.inputs), tuple(source.outputs)
+            self._latest = build(source)
+            self._state = {name: np.zeros(t.shape, t.dtype.numpy) for name, t in source.signature.states.items()}
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """Inputs by name, as NumPy arrays or DLPack tensors. The outputs are the caller's to keep."""
+        executor, arrays = self._prepare(inputs)
+        with self._lock if self._state else nullcontext():
+            return dict(zip(self.output_names, executor.run(arrays, list(self._state.values())), strict=True))
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Inputs by position or keyword. Gives an array, or a tuple of them if there are several outputs."""
+        outputs = tuple(self.run(by_name(self.input_names, inputs, named)).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> list[tuple[KernelInfo, float]]:
+        """Each kernel, with its least time in seconds over `repeat` whole runs. State is left as it was."""
+        executor, arrays = self._prepare(inputs)
+        states = [array.copy() for array in self._state.values()]
+        runs = [executor.time_kernels(arrays, states) for _ in range(max(repeat, 1))]
+        return list(zip(executor.kernels, map(min, zip(*runs, strict=True)), strict=True))
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """The tensors that persist between calls, by name. Write into the arrays to set them."""
+        return dict(self._state)
+
+    def reset(self) -> None:
+        """Set every state back to zeros."""
+        with self._lock:
+            for array in self._state.values():
+                array[...] = 0
+
+    @property
+    def signature(self) -> Signature:
+        return self._executor.signature
+
+    @property
+    def kernels(self) -> Sequence[KernelInfo]:
+        """The kernels that a call runs, in order."""
+        return self._executor.kernels
+
+    @property
+    def arena_bytes(self) -> int:
+        """The memory that a call needs besides its inputs, outputs and weights."""
+        return self._executor.arena_bytes
+
+    @property
+    def _executor(self) -> Executor:
+        if self._latest is None:
+            raise ArgumentError("the model's shapes are not bound yet", hint="call it once, or compile it with dims=")
+        return self._latest
+
+    def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Executor, list[Array]]:
+        arrays = as_arrays(self.input_names, inputs)
+        executor = self._specialise(self._template, arrays) if self._template else self._executor
+        return executor, [conform(name, arrays[name], needed) for name, needed in executor.signature.inputs.items()]
+
+    def _specialise(self, template: Template, arrays: Mapping[str, Array]) -> Executor:
+        with self._lock:
+            key = template.key(arrays)
+            executor = self._by_key.pop(key, None) or self._build(template.instantiate(arrays))
+            self._latest = self._by_key[key] = executor
+            if len(self._by_key) > _MOST_SHAPES_KEPT:
+                del self._by_key[next(iter(self._by_key))]
+            return executor
+
+    def __repr__(self) -> str:
+        return f"<Model {list(self.input_names)} -> {list(self.output_names)}>"

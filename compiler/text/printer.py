@@ -1,0 +1,77 @@
+"""Graph to text."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+
+from foldwise.compiler.ir import Array, Constant, Graph, MissingWeight, Node
+
+VERSION = 1
+_MOST_INLINE_ELEMENTS = 16
+
+
+def to_text(graph: Graph) -> str:
+    return Printer(graph).text()
+
+
+def quote(text: str) -> str:
+    """A string literal in which any name stays on one line, and harmless to a terminal."""
+    return '"' + "".join(c if c.isprintable() and c not in '"\\' else json.dumps(c)[1:-1] for c in text) + '"'
+
+
+def literal(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return "(" + ",".join(map(literal, value)) + "," * (len(value) == 1) + ")"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return quote(value) if isinstance(value, str) else repr(value)
+
+
+class Printer:
+    """Numbers the nodes of a graph, and gives each of its weights a name of its own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.names = {node: f"%{number}" for number, node in enumerate(graph)}
+        self.weights: dict[str, Array] = {}
+        self._weight_names: dict[Node, str] = {}
+        missing = {node.op.name for node in graph if isinstance(node.op, MissingWeight)}
+        numbers = itertools.count(1)
+        for node in graph:
+            if isinstance(node.op, Constant) and (node.op.name or node.size > _MOST_INLINE_ELEMENTS):
+                name = node.op.name
+                while not name or name in self.weights or name in missing:
+                    name = f"{node.op.name or 'weight'}#{next(numbers)}"
+                self.weights[name], self._weight_names[node] = node.op.array, name
+
+    def text(self, comments: Mapping[Node, str] | None = None) -> str:
+        """`comments` are printed under their nodes."""
+        lines = [f"foldwise-ir {VERSION}", *self._signature()]
+        for node in self.graph:
+            lines.append(self.line(node) + (f" @ {quote(node.loc)}" if node.loc else ""))
+            lines += [f"  # {comment}" for comment in (comments or {}).get(node, "").splitlines()]
+        return "\n".join(lines) + "\n"
+
+    def line(self, node: Node) -> str:
+        operands = f"({', '.join(self.names[operand] for operand in node.operands)})" if node.operands else ""
+        attributes = ", ".join(f"{name}={literal(value)}" for name, value in self._attributes(node).items())
+        return f"{self.names[node]} = {node.op.mnemonic}{operands}{attributes and f' {{{attributes}}}'} : {node.type}"
+
+    def _attributes(self, node: Node) -> Mapping[str, object]:
+        if node in self._weight_names:
+            return {"name": self._weight_names[node]}
+        if isinstance(node.op, Constant):
+            elements = node.op.array.ravel()
+            # NumPy prints the fewest digits that give back the same value in the array's own type.
+            return {"values": [float(str(x)) for x in elements] if node.dtype.name == "f32" else elements.tolist()}
+        return node.op.attributes
+
+    def _signature(self) -> Iterator[str]:
+        graph, signature = self.graph, self.graph.signature
+        for name, node in graph.inputs.items():
+            yield f"input {quote(name)} = {self.names[node]} : {signature.inputs[name]}"
+        for name, node in graph.states.items():
+            update = self.names[graph.updates.get(node, node)]
+            yield f"state {quote(name)} = {self.names[node]} -> {update} : {signature.states[name]}"
+        for name, node in graph.outputs.items():
+            yield f"output {quote(name)} = {self.names[node]} : {signature.outputs[name]}"

@@ -1,0 +1,20 @@
+"""Foldwise compiles ggml-like tensor graphs of any rank to fast code."""
+
+from foldwise.api import compile
+from foldwise.compiler.errors import ArgumentError, Error, FormatError, ShapeError, UnsupportedError
+from foldwise.compiler.ir import Graph, Tensor
+from foldwise.compiler.runtime.model import Model
+from foldwise.gradients import grad
+
+__all__ = [
+    "ArgumentError",
+    "Error",
+    "FormatError",
+    "Graph",
+    "Model",
+    "ShapeError",
+    "Tensor",
+    "UnsupportedError",
+    "compile",
+    "grad",
+]

@@ -1,0 +1,41 @@
+"""From anything that users call a source to a graph."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from foldwise.compiler import text
+from foldwise.compiler.errors import ArgumentError, FormatError
+from foldwise.compiler.ir import Graph, Template, Tensor, graph_of
+
+Source: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor] | Graph | Template | str | os.PathLike[str]
+
+
+def resolve(source: Source, dims: Mapping[str, int] | None = None) -> Graph | Template:
+    """A `Template` if shapes are left for the first call to decide."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx":
+        from foldwise.frontends import onnx  # slow to import
+
+        return onnx.load(source, dims)
+    if dims:
+        raise ArgumentError(f"dims names {list(dims)}, but only an ONNX model has named dimensions")
+    match source:
+        case Graph() | Template():
+            return source
+        case str() | os.PathLike():
+            if Path(source).suffix.lower() != ".fwir":
+                raise FormatError("a model file must end in .onnx or .fwir", location=str(source))
+            return text.load(Path(source))
+        case Tensor():
+            return graph_of({"output": source})
+        case Mapping() if all(isinstance(name, str) and isinstance(y, Tensor) for name, y in source.items()):
+            return graph_of(source)
+        case list() | tuple() if all(isinstance(y, Tensor) for y in source):
+            return graph_of({f"output{position}": y for position, y in enumerate(source)})
+    raise ArgumentError(f"a source is a tensor, a list or dict of tensors, a Graph or a path, but found {source!r:.80}")
+
+
+def resolve_graph(source: Source, dims: Mapping[str, int] | None = None) -> Graph:
+    resolved = resolve(source, dims)
+    return resolved.graph() if isinstance(resolved, Template) else resolved
