@@ -52,5 +52,28 @@ def group_norm(x: Node, groups: int, epsilon: float) -> Node:
     return ops.reshape(ops.mul(centred, _inverse_root(mean(ops.mul(centred, centred)), epsilon)), x.shape)
 
 
+@in_f32
+def batch_norm(x: Node, mean: Node, variance: Node, epsilon: float, axis: int = 1) -> Node:
+    """Normalises by the given statistics, which have one value for each index along `axis`."""
+    inverse_deviation = _inverse_root(ops.cast(variance, x.dtype), epsilon)
+    return ops.mul(ops.sub(x, _spread(mean, x, [axis])), _spread(inverse_deviation, x, [axis]))
+
+
+@in_f32
+def scale_and_shift(x: Node, scale: Node | None, bias: Node | None, axes: Sequence[int]) -> Node:
+    """`x * scale + bias`, where the axes of both are the `axes` of `x`, in that order."""
+    if scale is not None:
+        x = ops.mul(x, _spread(scale, x, axes))
+    return x if bias is None else ops.add(x, _spread(bias, x, axes))
+
+
+def _spread(values: Node, x: Node, axes: Sequence[int]) -> Node:
+    axes = [ops.axis_of(x, axis) for axis in axes]
+    if list(values.shape) != (needed := [x.shape[axis] for axis in axes]):
+        raise ShapeError(f"axes {axes} of {x.type} need parameters of shape {needed}, but found {values.type}")
+    in_order = ops.transpose(ops.cast(values, x.dtype), ops.inverse(axes))
+    return ops.reshape(in_order, (size if axis in axes else 1 for axis, size in enumerate(x.shape)))
+
+
 def _inverse_root(variance: Node, epsilon: float) -> Node:
     return ops.div(1, ops.apply("sqrt", ops.add(variance, epsilon)))
