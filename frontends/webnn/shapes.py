@@ -1,0 +1,106 @@
+"""Operators that rearrange, repeat, join or pad elements."""
+
+import itertools
+import numbers
+from collections.abc import Sequence
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.ir import Node
+from foldwise.compiler.nn import padding
+from foldwise.frontends.webnn import checks
+from foldwise.frontends.webnn.operand import Operand, operator
+
+_PADDING_MODES: dict[str, padding.Mode] = {
+    "constant": "constant",
+    "edge": "edge",
+    "reflection": "reflect",
+    "symmetric": "symmetric",  # from earlier drafts
+}
+
+
+class Shapes:
+    @operator
+    def reshape(self, input: Operand, new_shape: Sequence[int]) -> Node:
+        return ops.reshape(checks.tensor("input", input), checks.wholes("new_shape", new_shape, minimum=1))
+
+    @operator
+    def transpose(self, input: Operand, *, permutation: Sequence[int] | None = None) -> Node:
+        """`permutation` defaults to the axes in reverse."""
+        x = checks.tensor("input", input)
+        if permutation is None:
+            return ops.transpose(x, reversed(range(x.rank)))
+        return ops.transpose(x, checks.wholes("permutation", permutation, x.rank))
+
+    @operator
+    def reverse(self, input: Operand, *, axes: Sequence[int] | None = None) -> Node:
+        x = checks.tensor("input", input)
+        for axis in checks.axes(x, axes):
+            x = ops.flip(x, axis)
+        return x
+
+    @operator
+    def expand(self, input: Operand, new_shape: Sequence[int]) -> Node:
+        return ops.broadcast(checks.tensor("input", input), checks.wholes("new_shape", new_shape, minimum=1))
+
+    @operator
+    def tile(self, input: Operand, repetitions: Sequence[int]) -> Node:
+        x = checks.tensor("input", input)
+        return ops.tile(x, checks.wholes("repetitions", repetitions, x.rank, 1))
+
+    @operator
+    def slice(
+        self, input: Operand, starts: Sequence[int], sizes: Sequence[int], *, strides: Sequence[int] | None = None
+    ) -> Node:
+        """`sizes` are the extents in the input, before `strides` skip elements."""
+        x = result = checks.tensor("input", input)
+        starts, sizes = checks.wholes("starts", starts, x.rank), checks.wholes("sizes", sizes, x.rank, 1)
+        strides = [1] * x.rank if strides is None else checks.wholes("strides", strides, x.rank, 1)
+        for axis, (start, size, stride) in enumerate(zip(starts, sizes, strides, strict=True)):
+            if start + size > x.shape[axis]:
+                raise ShapeError(f"{start} + {size} = {start + size} is past the end of axis {axis} of {x.type}")
+            result = ops.narrow(result, axis, start, len(range(0, size, stride)), stride)
+        return result
+
+    @operator
+    def split(self, input: Operand, splits: int | Sequence[int], *, axis: int = 0) -> list[Node]:
+        """`splits` is a count of equal parts, or the size of each part."""
+        x = checks.tensor("input", input)
+        length = x.shape[checks.axis(x, axis)]
+        if isinstance(splits, numbers.Integral):
+            count = checks.whole("splits", splits, 1)
+            if length % count:
+                raise ShapeError(f"axis {axis} of {x.type} does not make {count} equal parts")
+            splits = [length // count] * count
+        sizes = checks.wholes("splits", splits, minimum=1)
+        if sum(sizes) != length:
+            raise ShapeError(f"splits {list(sizes)} add up to {sum(sizes)}, but axis {axis} of {x.type} has {length}")
+        ends = itertools.accumulate(sizes)
+        return [ops.narrow(x, axis, end - size, size) for end, size in zip(ends, sizes, strict=True)]
+
+    @operator
+    def concat(self, inputs: Sequence[Operand], axis: int) -> Node:
+        parts = [checks.tensor("each input", part) for part in checks.listed("inputs", inputs)]
+        if not parts:
+            raise ShapeError("inputs is empty, but needs at least one operand")
+        return ops.concat(parts, checks.axis(parts[0], axis))
+
+    @operator
+    def pad(
+        self,
+        input: Operand,
+        beginning_padding: Sequence[int],
+        ending_padding: Sequence[int],
+        *,
+        mode: str = "constant",
+        value: float = 0,
+    ) -> Node:
+        x = checks.tensor("input", input)
+        before = checks.wholes("beginning_padding", beginning_padding, x.rank)
+        after = checks.wholes("ending_padding", ending_padding, x.rank)
+        widths = list(zip(before, after, strict=True))
+        method = _PADDING_MODES[checks.choice("mode", mode, _PADDING_MODES)]
+        for axis, (size, pair) in enumerate(zip(x.shape, widths, strict=True)):
+            if mode == "reflection" and max(pair) >= size:
+                raise ShapeError(f"axis {axis} of {x.type} can reflect {size} - 1 elements at most, not {max(pair)}")
+        return padding.pad(x, widths, method, checks.element("value", value, x.dtype))
