@@ -1,0 +1,113 @@
+"""What a converter is given, and the table of converters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from onnx import GraphProto
+from onnx.defs import OpSchema
+
+from foldwise.compiler.errors import FormatError, ShapeError
+from foldwise.compiler.ir import Array, Node
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence. It exists only during import, so its length is always known."""
+
+    items: tuple[Node, ...]
+
+
+Value: TypeAlias = Node | TensorList
+
+
+class Context(ABC):
+    """What the importer does for a converter."""
+
+    @abstractmethod
+    def value(self, node: Node) -> Array:
+        """The elements of `node`, now. Any inputs that they depend on become part of what the graph is built for."""
+
+    @abstractmethod
+    def run(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+        """Inline a subgraph, which sees the names that the current node sees."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an op. `call["axis"]` is an attribute: the node's own, or else the default of its opset."""
+
+    schema: OpSchema
+    operands: Sequence[Value | None]
+    attributes: dict[str, Any]
+    output_count: int
+    context: Context
+
+    @property
+    def version(self) -> int:
+        """The opset in which the op last changed."""
+        return int(self.schema.since_version)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise FormatError(f"{self.schema.name} needs the attribute {name!r}")
+        return self.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def choice(self, name: str, *choices: Any) -> Any:
+        """An attribute that has one of a few values. Opsets that lack it behave as the first."""
+        chosen = self.get(name, choices[0])
+        if chosen not in choices:
+            raise FormatError(f"{self.schema.name} needs {name} to be one of {list(choices)}, but found {chosen!r}")
+        return chosen
+
+    def static(self, name: str) -> list[Any] | None:
+        """The numbers of an input that must be known at import, or of the attribute that it was in older opsets."""
+        for formal, operand in zip(self.schema.inputs, self.operands, strict=False):
+            if formal.name == name and isinstance(operand, Node):
+                return list(self.context.value(operand).ravel().tolist())
+        return np.ravel(self[name]).tolist() if name in self.attributes else None
+
+    def numbers(self, name: str) -> list[Any]:
+        """As `static`, for what cannot be left out."""
+        if (numbers := self.static(name)) is None:
+            raise FormatError(f"{self.schema.name} needs {name!r}")
+        return numbers
+
+    def scalar(self, name: str, default: Any = None) -> Any:
+        """As `static`, for one number."""
+        numbers = self.static(name)
+        if numbers is None and default is not None:
+            return default
+        if numbers is None or len(numbers) != 1:
+            raise ShapeError(f"{self.schema.name} needs one number as {name}, but found {numbers!r:.80}")
+        return numbers[0]
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`convert` takes the `Call`, then the operands, with `None` for one that is left out."""
+
+    convert: Callable[..., Value | Sequence[Value]]
+    since: int
+    """The oldest opset whose form of the op it handles."""
+    limits: str
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+F = TypeVar("F", bound=Callable[..., Value | Sequence[Value]])
+
+
+def converts(*op_types: str, since: int = 7, limits: str = "") -> Callable[[F], F]:
+    """Register a converter. `limits` is what the documentation says of it."""
+
+    def register(convert: F) -> F:
+        CONVERTERS.update(dict.fromkeys(op_types, Converter(convert, since, limits)))
+        return convert
+
+    return register

@@ -1,0 +1,180 @@
+"""From ONNX nodes to IR nodes, for one set of input shapes. Subgraphs and functions are inlined."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx.defs import OpSchema
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
+from foldwise.compiler.interpreter import evaluate
+from foldwise.compiler.ir import Array, Constant, Graph, Input, Node, TensorType, reachable
+from foldwise.compiler.location import located
+from foldwise.compiler.runtime.arguments import conform
+from foldwise.frontends.onnx import schemas
+from foldwise.frontends.onnx.call import Call, Context, TensorList, Value
+from foldwise.frontends.onnx.operators import CONVERTERS
+from foldwise.frontends.onnx.reading import StoredModel, node_label, read_attribute, read_initializers, read_opsets
+from foldwise.frontends.onnx.support import describe_op, supported_schema
+
+# Enough for any arithmetic on shapes. Larger constants are left to the compiler, so weights keep their names.
+_LARGEST_FOLDED = 64
+
+
+class NeedsInputValues(ArgumentError):
+    """The graph depends on the values of an input, and there are none yet."""
+
+
+@dataclass
+class Arguments:
+    """The arrays of the call that a graph is being built for, if any, and the inputs whose values it has read."""
+
+    arrays: Mapping[str, Array] | None
+    read: set[str] = field(default_factory=set)
+
+    def value_of(self, source: Input) -> Array:
+        if source.type.rank > 1:
+            raise UnsupportedError(
+                f"a shape or a branch here depends on the data in input {source.name!r}, which is {source.type}; "
+                "only scalar and vector inputs may decide those"
+            )
+        if self.arrays is None:
+            raise NeedsInputValues(
+                f"the graph depends on the values of input {source.name!r}, so it can be built only at a call",
+                hint="make that input an initialiser",
+            )
+        self.read.add(source.name)
+        return conform(source.name, self.arrays[source.name], source.type).reshape(source.type.shape).copy()
+
+
+def import_graph(model: StoredModel, types: Mapping[str, TensorType], arguments: Arguments) -> Graph:
+    with located(model.name):
+        inputs = {name: Input(name, each)() for name, each in types.items()}
+        scope = Scope(model, arguments, ChainMap({**model.weights, **inputs}), model.opsets, {}, f"{model.name}:")
+        scope.convert_all(model.graph.node)
+        outputs = {}
+        for output in model.graph.output:
+            value = scope.lookup(output.name)
+            if isinstance(value, TensorList):
+                raise UnsupportedError(f"output {output.name!r} is a sequence; only tensors are supported")
+            outputs[str(output.name)] = value
+        return Graph(outputs, list(inputs.values()))
+
+
+@dataclass(frozen=True)
+class Scope(Context):
+    """A graph or function body that is being imported."""
+
+    model: StoredModel
+    arguments: Arguments
+    values: ChainMap[str, Value | None]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto]  # of the call to the function that this is in
+    prefix: str
+    # Nodes of a body that ONNX defines are not in the user's file, so they all get the location of the op.
+    location: str | None = None
+
+    def value(self, node: Node) -> Array:
+        given = {each: self.arguments.value_of(each.op) for each in reachable([node]) if isinstance(each.op, Input)}
+        return evaluate([node], given)[0]
+
+    def run(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+        weights = read_initializers(graph, self.model.folder)
+        names = [each.name for each in graph.input if each.name not in weights]
+        if len(names) != len(arguments):
+            raise FormatError(f"the subgraph takes the inputs {names}, but is given {len(arguments)}")
+        inner = replace(self, values=self.values.new_child({**weights, **dict(zip(names, arguments, strict=True))}))
+        inner.convert_all(graph.node)
+        return [inner.lookup(each.name) for each in graph.output]
+
+    def lookup(self, name: str) -> Value:
+        if (value := self.values.get(name)) is None:
+            raise FormatError(f"{name!r} is used, but no input, initialiser or earlier node has that name")
+        return value
+
+    def convert_all(self, nodes: Sequence[NodeProto]) -> None:
+        for position, node in enumerate(nodes):
+            location = self.location or self.prefix + node_label(node, position)
+            with located(location):
+                results = self._convert(node, location)
+                if any(node.output[len(results) :]):
+                    raise FormatError(
+                        f"{node.op_type} has {len(results)} output(s), but the node names {len(node.output)}"
+                    )
+                self.values.update((name, value) for name, value in zip(node.output, results, strict=False) if name)
+
+    def _convert(self, node: NodeProto, location: str) -> Sequence[Value | None]:
+        # A function's input that its caller left out has a name, but no value.
+        operands = [
+            self.values[name] if name in self.values else self.lookup(name) if name else None for name in node.input
+        ]
+        attributes = self._attributes_of(node)
+        if (function := self.model.function_of(node)) is not None:
+            return replace(self, prefix=f"{location}/")._inline(function, operands, attributes)
+
+        schema = supported_schema(node, self.opsets)
+        if schema is None:
+            raise UnsupportedError(f"the op {describe_op(node, self.opsets)} is not supported")
+        schemas.check_attributes(schema, attributes)
+        schemas.check_operands(schema, operands)
+        attributes = schemas.default_attributes(schema) | attributes
+        if node.op_type in CONVERTERS:
+            return self._apply(schema, operands, attributes, len(node.output))
+        names = ["" if operand is None else name for name, operand in zip(node.input, operands, strict=True)]
+        bound = NodeProto(op_type=node.op_type, input=names, output=node.output, attribute=attributes.values())
+        body = schemas.function_body(schema, self.opsets[""], bound, operands)
+        return replace(self, location=location)._inline(body, operands, attributes)
+
+    def _attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
+        """With those that refer to the enclosing function's filled in, or dropped if its caller gave none."""
+        attributes = {}
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                attributes[attribute.name] = attribute
+            elif attribute.ref_attr_name in self.attributes:
+                attributes[attribute.name] = renamed = AttributeProto()
+                renamed.CopyFrom(self.attributes[attribute.ref_attr_name])
+                renamed.name = attribute.name
+        return attributes
+
+    def _inline(
+        self, function: FunctionProto, operands: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
+    ) -> list[Value | None]:
+        if any(operands[len(function.input) :]):
+            raise FormatError(f"{function.name} takes the inputs {function.input}, but is given {len(operands)}")
+        inner = replace(
+            self,
+            values=ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))),
+            opsets={**self.opsets, **read_opsets(function.opset_import)},
+            attributes={**{each.name: each for each in function.attribute_proto}, **attributes},
+        )
+        inner.convert_all(function.node)
+        return [inner.values.get(name) for name in function.output]
+
+    def _apply(
+        self, schema: OpSchema, operands: Sequence[Value | None], attributes: Mapping[str, AttributeProto], outputs: int
+    ) -> Sequence[Value]:
+        decoded = {name: read_attribute(each, self.model.folder) for name, each in attributes.items()}
+        try:
+            result = CONVERTERS[schema.name].convert(Call(schema, operands, decoded, outputs, self), *operands)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # Converters check what users get wrong; this is for lengths and ranks that only a damaged file has.
+            found = [operand.type if isinstance(operand, Node) else operand for operand in operands]
+            raise ShapeError(f"{schema.name} cannot take the inputs {found} with these attributes: {error}") from error
+        results = [result] if isinstance(result, Value) else result
+        is_subgraph = any(each.HasField("g") for each in attributes.values())
+        if is_subgraph or not all(operand is None or _is_small_constant(operand) for operand in operands):
+            return results
+        return [_folded(each) for each in results]
+
+
+def _is_small_constant(value: Value) -> bool:
+    return isinstance(value, Node) and isinstance(value.op, Constant) and value.size <= _LARGEST_FOLDED
+
+
+def _folded(value: Value) -> Value:
+    if isinstance(value, TensorList) or isinstance(value.op, Constant) or value.size > _LARGEST_FOLDED:
+        return value
+    return ops.constant(evaluate([value])[0].copy())

@@ -1,0 +1,20 @@
+"""The converters, by family. Importing a family registers its ops."""
+
+from foldwise.frontends.onnx.call import CONVERTERS
+from foldwise.frontends.onnx.operators import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    normalization,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    sampling,
+    shapes,
+    signal,
+    sources,
+    windows,
+)
+
+__all__ = ["CONVERTERS"]

@@ -1,0 +1,139 @@
+"""Branches, loops, sequences and optionals. All are resolved at import, so none reaches the IR."""
+
+import itertools
+from collections.abc import Sequence
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError, UnsupportedError
+from foldwise.compiler.ir import DType, Node
+from foldwise.frontends.onnx.call import Call, TensorList, Value, converts
+from foldwise.frontends.onnx.operators.shapes import split_into
+
+_MOST_ITERATIONS = 4096
+_STATIC = "the condition is a constant or an input"
+
+
+@converts("If", limits=_STATIC)
+def branch(call: Call, condition: Node) -> list[Value]:
+    return call.context.run(call["then_branch" if call.scalar("cond") else "else_branch"], [])
+
+
+@converts("Loop", limits=f"unrolled, 1 to {_MOST_ITERATIONS} times; {_STATIC}")
+def loop(call: Call, trips: Node | None = None, condition: Node | None = None, *initial: Value) -> list[Value]:
+    count = None if trips is None else call.scalar("M")
+    proceed: Value = condition or ops.constant(True)
+    carried, emitted = list(initial), []
+    for iteration in itertools.count() if count is None else range(count):
+        if condition is not None and not call.context.value(_tensor(proceed)).item():
+            break
+        _check_iterations(iteration + 1)
+        proceed, *results = call.context.run(call["body"], [ops.constant(iteration, DType.i64), proceed, *carried])
+        carried = results[: len(initial)]
+        emitted.append(results[len(initial) :])
+    if not emitted and call.output_count > len(initial):
+        raise UnsupportedError("the loop runs no times, so the shapes of what it stacks are not known")
+    return [*carried, *(_stack(each, 0) for each in zip(*emitted, strict=True))]
+
+
+@converts("Scan", since=9, limits=f"unrolled, 1 to {_MOST_ITERATIONS} times")
+def scan(call: Call, *operands: Node) -> list[Value]:
+    def setting(name: str, position: int) -> int:
+        return int(call[name][position]) if name in call.attributes else 0
+
+    state_count = len(operands) - call["num_scan_inputs"]
+    scanned = []
+    for position, x in enumerate(operands[state_count:]):
+        x = ops.move_axis(x, setting("scan_input_axes", position), 0)
+        _check_iterations(x.shape[0])
+        scanned.append(_unstack(ops.flip(x, 0) if setting("scan_input_directions", position) else x, 0))
+    carried: list[Value] = list(operands[:state_count])
+    emitted = []
+    for slices in zip(*scanned, strict=True):
+        results = call.context.run(call["body"], [*carried, *slices])
+        carried = results[:state_count]
+        emitted.append(results[state_count:])
+    for position, parts in enumerate(zip(*emitted, strict=True)):
+        ordered = parts[::-1] if setting("scan_output_directions", position) else parts
+        carried.append(_stack(ordered, setting("scan_output_axes", position)))
+    return carried
+
+
+def _check_iterations(count: int) -> None:
+    if not 1 <= count <= _MOST_ITERATIONS:
+        raise UnsupportedError(f"loops are unrolled, so they must run from 1 to {_MOST_ITERATIONS} times")
+
+
+def _tensor(value: Value) -> Node:
+    if not isinstance(value, Node):
+        raise ShapeError("a tensor is needed here, but found a sequence")
+    return value
+
+
+def _stack(parts: Sequence[Value], axis: int) -> Node:
+    return ops.move_axis(ops.stack(list(map(_tensor, parts)), 0), 0, axis)
+
+
+def _unstack(x: Node, axis: int) -> list[Node]:
+    shape = x.type.with_axis(axis).shape
+    return [ops.reshape(part, shape) for part in split_into(x, axis, [1] * x.shape[axis])]
+
+
+@converts("SequenceEmpty", "SequenceConstruct")
+def construct_sequence(call: Call, *items: Node) -> TensorList:
+    return TensorList(items)
+
+
+@converts("SplitToSequence")
+def split_to_sequence(call: Call, x: Node, split: Node | None = None) -> TensorList:
+    axis = ops.axis_of(x, call["axis"])
+    if split is None and not call["keepdims"]:
+        return TensorList(tuple(_unstack(x, axis)))
+    if split is not None and split.rank:
+        return TensorList(tuple(split_into(x, axis, call.numbers("split"))))
+    chunk, length = call.scalar("split", 1), x.shape[axis]
+    return TensorList(tuple(split_into(x, axis, [min(chunk, length - start) for start in range(0, length, chunk)])))
+
+
+@converts("ConcatFromSequence")
+def concat_sequence(call: Call, sequence: TensorList) -> Node:
+    return _stack(sequence.items, call["axis"]) if call["new_axis"] else ops.concat(sequence.items, call["axis"])
+
+
+@converts("SequenceLength")
+def sequence_length(call: Call, sequence: TensorList) -> Node:
+    return ops.constant(len(sequence.items), DType.i64)
+
+
+@converts("SequenceAt")
+def sequence_at(call: Call, sequence: TensorList, position: Node) -> Node:
+    return sequence.items[_position(call, sequence, len(sequence.items) - 1)]
+
+
+@converts("SequenceInsert")
+def sequence_insert(call: Call, sequence: TensorList, item: Node, position: Node | None = None) -> TensorList:
+    at = _position(call, sequence, len(sequence.items))
+    return TensorList((*sequence.items[:at], item, *sequence.items[at:]))
+
+
+@converts("SequenceErase")
+def sequence_erase(call: Call, sequence: TensorList, position: Node | None = None) -> TensorList:
+    at = _position(call, sequence, len(sequence.items) - 1)
+    return TensorList((*sequence.items[:at], *sequence.items[at + 1 :]))
+
+
+def _position(call: Call, sequence: TensorList, last: int) -> int:
+    """The position that the call names, counted from the front, or else `last`."""
+    length, position = len(sequence.items), int(call.scalar("position", last))
+    if not -length <= position <= last:
+        raise ShapeError(f"a sequence of {length} tensors has no position {position}")
+    return position + length if position < 0 else position
+
+
+@converts("OptionalHasElement", limits="of a plain tensor or sequence")
+def has_element(call: Call, x: Value | None = None) -> Node:
+    return ops.constant(x is not None)
+
+
+@converts("OptionalGetElement", limits="of a plain tensor or sequence")
+def get_element(call: Call, x: Value) -> Value:
+    return x

@@ -1,0 +1,106 @@
+"""Ops that choose elements by index, by rank in order, or by position."""
+
+import numpy as np
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.ir import Constant, DType, Node
+from foldwise.compiler.nn import indexing
+from foldwise.frontends.onnx.call import Call, converts
+
+
+@converts("Gather")
+def gather(call: Call, x: Node, indices: Node) -> Node:
+    axis = ops.axis_of(x, call["axis"])
+    if isinstance(indices.op, Constant) and indices.size and indices.dtype.is_integer:
+        values, length = indices.op.array.ravel().astype(np.int64), x.shape[axis]
+        if values.min() < -length or values.max() >= length:
+            raise ShapeError(f"indices from {values.min()} to {values.max()} do not fit axis {axis} of {x.type}")
+        if (np.diff(values % length) == 1).all():  # a view costs nothing
+            run = ops.narrow(x, axis, values[0] % length, indices.size)
+            return ops.split_axis(run, axis, *indices.shape)
+    return ops.take(x, indices, axis)
+
+
+@converts("GatherElements")
+def gather_elements(call: Call, x: Node, indices: Node) -> Node:
+    return indexing.gather_elements(x, indices, call["axis"])
+
+
+@converts("GatherND")
+def gather_nd(call: Call, x: Node, indices: Node) -> Node:
+    return indexing.gather_nd(x, indices, call.get("batch_dims", 0))
+
+
+@converts("Scatter", "ScatterElements", "ScatterND")
+def scatter(call: Call, x: Node, indices: Node, updates: Node) -> Node:
+    def combine(base: Node, values: Node, function: str) -> Node:
+        if call.schema.name == "ScatterND":
+            return indexing.scatter_nd(base, indices, values, function)
+        return indexing.scatter_elements(base, indices, values, call["axis"], function)
+
+    reduction = call.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    if x.dtype is DType.bool:
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    if reduction != "mean":
+        return combine(x, updates, "set" if reduction == "none" else reduction)
+    wide = DType.f64 if x.dtype.is_float else DType.u64 if x.dtype is DType.u64 else DType.i64
+    total = combine(ops.cast(x, wide), ops.cast(updates, wide), "add")
+    count = combine(ops.full(x.shape, 1, wide), ops.full(updates.shape, 1, wide), "add")
+    mean = ops.div(total, count)
+    if wide.is_integer:  # rounded down, where `div` truncates
+        mean = ops.sub(mean, ops.cast(ops.apply("lt", total, ops.mul(mean, count)), wide))
+    return ops.cast(mean, x.dtype)
+
+
+@converts("TensorScatter")
+def tensor_scatter(call: Call, cache: Node, update: Node, starts: Node | None = None) -> Node:
+    axis = ops.axis_of(cache, call["axis"])
+    places = ops.iota(update.shape, axis)
+    if starts is not None:
+        places = ops.add(places, ops.along_axis(starts, update, 0))
+    if call.choice("mode", "linear", "circular") == "circular":
+        places = ops.apply("rem", places, cache.shape[axis])
+    return ops.scatter(cache, places, update, axis)
+
+
+@converts("Compress", limits="the condition is a constant or an input")
+def compress(call: Call, x: Node, condition: Node) -> Node:
+    kept = np.flatnonzero(call.context.value(condition))
+    if "axis" not in call.attributes:
+        x = ops.reshape(x, [x.size])
+    axis = ops.axis_of(x, call.get("axis", 0))
+    if kept.size and kept[-1] >= x.shape[axis]:
+        raise ShapeError(f"the condition keeps index {kept[-1]}, which is past the end of axis {axis} of {x.type}")
+    return ops.take(x, ops.constant(kept), axis)
+
+
+@converts("TopK")
+def top_k(call: Call, x: Node, *unused: Node) -> list[Node]:
+    order = ops.argsort(x, call["axis"], descending=call.get("largest", 1))
+    indices = ops.narrow(order, call["axis"], 0, call.scalar("K" if call.version >= 10 else "k"))
+    return [ops.gather(x, indices, call["axis"]), indices]
+
+
+@converts("OneHot")
+def one_hot(call: Call, indices: Node, classes: Node, values: Node) -> Node:
+    depth, axis = int(call.scalar("depth")), call["axis"]
+    if not -indices.rank - 1 <= axis <= indices.rank or values.shape != (2,):
+        raise ShapeError(f"OneHot of {indices.type} cannot use axis {axis} and the values {values.type}")
+    axis %= indices.rank + 1
+    index = ops.merge_axes(ops.cast(indices, DType.i64), axis, 0)
+    index = ops.select(ops.apply("lt", index, 0), ops.add(index, depth), index)
+    is_hot = ops.apply("eq", index, ops.iota(ops.replaced(index.shape, axis, depth), axis))
+    return ops.select(is_hot, ops.narrow(values, 0, 1, 1), ops.narrow(values, 0, 0, 1))
+
+
+@converts("Trilu")
+def triangle(call: Call, x: Node, diagonal: Node | None = None) -> Node:
+    return indexing.triangular(x, upper=bool(call["upper"]), diagonal=diagonal or 0)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(call: Call, x: Node, lengths: Node) -> Node:
+    time = ops.axis_of(x, call["time_axis"])
+    step, length = ops.iota(x.shape, time), ops.along_axis(lengths, x, call["batch_axis"])
+    return ops.gather(x, ops.select(ops.apply("lt", step, length), ops.sub(ops.sub(length, 1), step), step), time)

@@ -1,0 +1,43 @@
+"""Reductions, and running totals."""
+
+from collections.abc import Callable
+from functools import partial
+
+from foldwise.compiler import ops
+from foldwise.compiler.ir import Node
+from foldwise.compiler.nn import reductions
+from foldwise.compiler.nn.search import arg_extreme
+from foldwise.frontends.onnx.call import Call, converts
+from foldwise.frontends.onnx.operators.shapes import distinct_axes
+
+_REDUCTIONS: dict[str, Callable[..., Node]] = {
+    "ReduceL1": reductions.l1,
+    "ReduceL2": reductions.l2,
+    "ReduceLogSum": reductions.log_sum,
+    "ReduceLogSumExp": reductions.log_sum_exp,
+    "ReduceMax": partial(ops.reduce, "max"),
+    "ReduceMean": ops.mean,
+    "ReduceMin": partial(ops.reduce, "min"),
+    "ReduceProd": partial(ops.reduce, "mul"),
+    "ReduceSum": partial(ops.reduce, "add"),
+    "ReduceSumSquare": reductions.sum_square,
+}
+
+
+@converts(*_REDUCTIONS)
+def reduce(call: Call, x: Node, *unused: Node | None) -> Node:
+    axes = call.static("axes") or ([] if call.get("noop_with_empty_axes") else range(x.rank))
+    return _REDUCTIONS[call.schema.name](x, distinct_axes(axes, x.rank), keep=bool(call["keepdims"]))
+
+
+@converts("ArgMax", "ArgMin")
+def extreme_index(call: Call, x: Node) -> Node:
+    function = call.schema.name.removeprefix("Arg").lower()
+    return arg_extreme(function, x, call["axis"], last=bool(call.get("select_last_index")), keep=bool(call["keepdims"]))
+
+
+@converts("CumSum", "CumProd")
+def cumulative(call: Call, x: Node, axis: Node) -> Node:
+    function = "add" if call.schema.name == "CumSum" else "mul"
+    exclusive, reverse = bool(call["exclusive"]), bool(call["reverse"])
+    return reductions.cumulative(function, x, call.scalar("axis"), exclusive=exclusive, reverse=reverse)

@@ -1,0 +1,157 @@
+"""Reading an image between its pixels."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.ir import DType, Node
+from foldwise.compiler.nn import resize
+from foldwise.compiler.nn.activations import clamp
+from foldwise.compiler.nn.precision import widen
+from foldwise.frontends.onnx.call import Call, converts
+from foldwise.frontends.onnx.operators.shapes import distinct_axes
+
+_COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
+
+
+@converts("Resize", since=11, limits="not tf_half_pixel_for_nn")
+def resize_image(call: Call, x: Node, *unused: Node | None) -> Node:
+    axes = distinct_axes(call.get("axes", range(x.rank)), x.rank)
+    shape, scales = _output_size(call, x, axes)
+    method: resize.Nearest | resize.Filter
+    match call.choice("mode", "nearest", "linear", "cubic"):
+        case "nearest":
+            method = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+        case mode:
+            method = resize.LINEAR if mode == "linear" else resize.cubic(call["cubic_coeff_a"])
+    coordinates = call.choice("coordinate_transformation_mode", *_COORDINATES, "tf_crop_and_resize")
+    if coordinates == "tf_crop_and_resize":
+        return _crop_and_resize(call, x, axes, shape, method)
+    antialias, exclude_outside = bool(call.get("antialias")), bool(call["exclude_outside"])
+    return resize.resize(
+        x, shape, method, coordinates, scales=scales, antialias=antialias, exclude_outside=exclude_outside
+    )
+
+
+def _output_size(call: Call, x: Node, axes: Sequence[int]) -> tuple[list[int], list[float]]:
+    """The size and the scale of every axis."""
+    sizes, factors, lengths = call.static("sizes"), call.static("scales"), [x.shape[axis] for axis in axes]
+    given = sizes or factors or []
+    if bool(sizes) == bool(factors) or len(given) != len(axes) or not all(0 < each < math.inf for each in given):
+        raise ShapeError(
+            f"resizing the axes {axes} of {x.type} needs a positive scale for each, or else a size for each, "
+            f"but found scales {factors} and sizes {sizes}"
+        )
+    if sizes:
+        factors = [size / length for size, length in zip(sizes, lengths, strict=True)]
+        policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+        if policy != "stretch":
+            common = min(factors) if policy == "not_larger" else max(factors)
+            factors, sizes = [common] * len(axes), [math.floor(common * length + 0.5) for length in lengths]
+    else:
+        # In f32, as the scales are: 0.7 is a little less than 7 / 10, yet 10 elements are to become 7.
+        factors, sizes = given, np.floor(np.float32(given) * np.float32(lengths)).astype(np.int64).tolist()
+    shape, scales = list(x.shape), [1.0] * x.rank
+    for axis, size, factor in zip(axes, sizes, factors, strict=True):
+        shape[axis], scales[axis] = size, factor
+    return shape, scales
+
+
+def _crop_and_resize(
+    call: Call, x: Node, axes: Sequence[int], shape: Sequence[int], method: resize.Nearest | resize.Filter
+) -> Node:
+    box = call.numbers("roi")
+    result = x if isinstance(method, str) else ops.cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.f32)
+    inside = ops.constant(True)
+    for axis, start, end in zip(axes, box[: len(axes)], box[len(axes) :], strict=True):
+        last, size = x.shape[axis] - 1, shape[axis]
+        at = np.linspace(start * last, end * last, size) if size > 1 else np.full(size, (start + end) * last / 2)
+        if isinstance(method, str):
+            result = resize.nearest(result, axis, at, method)
+        else:
+            stretch = max(x.shape[axis] / size, 1) if call.get("antialias") else 1
+            result = resize.interpolate(
+                result, axis, at, method, stretch=stretch, exclude_outside=call["exclude_outside"]
+            )
+        within = ((at >= 0) & (at <= last)).reshape(ops.replaced((1,) * x.rank, axis, size))
+        inside = ops.apply("and", inside, ops.constant(within))
+    if result.dtype.is_float and not x.dtype.is_float:
+        result = ops.apply("round", result)
+    return ops.select(inside, ops.cast(result, x.dtype), call["extrapolation_value"])
+
+
+@converts("Upsample")
+def upsample(call: Call, x: Node, *unused: Node) -> Node:
+    shape, scales = _output_size(call, x, range(x.rank))
+    if call.choice("mode", "nearest", "linear") == "nearest":
+        return resize.resize(x, shape, "floor", "asymmetric", scales=scales)
+    return resize.resize(x, shape, resize.LINEAR, "asymmetric", scales=scales)
+
+
+@converts("GridSample")
+def grid_sample(call: Call, x: Node, grid: Node) -> Node:
+    rank = x.rank - 2
+    if rank < 1 or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
+        raise ShapeError(f"sampling {x.type} needs a grid [{x.shape[0]}, {rank} sizes, {rank}], but found {grid.type}")
+    points = ops.reshape(widen(grid), (grid.shape[0], 1, math.prod(grid.shape[1:-1]), rank))
+    # A point's coordinates are in the reverse order of the axes.
+    coordinates = [ops.merge_axes(ops.narrow(points, 3, each, 1), 2, 2) for each in reversed(range(rank))]
+    pixels = ops.cast(ops.merge_axes(x, 2, rank), x.dtype.arithmetic if x.dtype.is_float else points.dtype)
+    terms = []
+    for corner in itertools.product(
+        *(_taps(call, at, size) for at, size in zip(coordinates, x.shape[2:], strict=True))
+    ):
+        position, weight = corner[0]
+        for (index, factor), size in zip(corner[1:], x.shape[3:], strict=True):
+            position, weight = ops.add(ops.mul(position, size), index), ops.mul(weight, factor)
+        values = ops.gather(pixels, ops.broadcast(position, (*x.shape[:2], points.shape[2])), 2)
+        terms.append(ops.select(ops.apply("eq", weight, 0), 0, ops.mul(values, ops.cast(weight, values.dtype))))
+    return ops.cast(ops.reshape(reduce(ops.add, terms), x.shape[:2] + grid.shape[1:-1]), x.dtype)
+
+
+def _taps(call: Call, coordinate: Node, size: int) -> list[tuple[Node, Node]]:
+    """The index and the weight of each pixel that a coordinate in [-1, 1] reads along an axis of `size`."""
+    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
+    padding = call.choice("padding_mode", "zeros", "border", "reflection")
+    low, span = (0, size - 1) if call["align_corners"] else (-0.5, size)
+    at = ops.add(ops.mul(ops.add(coordinate, 1), span / 2), low)
+
+    def padded(position: Node) -> Node:
+        if padding == "reflection" and span:
+            phase = ops.apply("rem", ops.apply("abs", ops.sub(position, low)), 2 * span)
+            position = ops.sub(low + span, ops.apply("abs", ops.sub(phase, span)))
+        return clamp(position, 0, size - 1)
+
+    if padding != "zeros" and mode != "cubic":
+        at = padded(at)
+    base = ops.apply("round" if mode == "nearest" else "floor", at)
+    fraction = ops.sub(at, base)
+    if mode == "nearest":
+        weights = {0: ops.full(at.shape, 1, at.dtype)}
+    elif mode == "linear":
+        weights = {0: ops.sub(1, fraction), 1: fraction}
+    else:
+        weights = {offset: _cubic_weight(fraction, offset) for offset in (-1, 0, 1, 2)}
+    taps = []
+    for offset, weight in weights.items():
+        position = ops.add(base, offset)
+        index = padded(position)
+        if padding == "zeros":
+            weight = ops.select(ops.apply("eq", index, position), weight, 0)
+        taps.append((ops.cast(index, DType.i64), weight))
+    return taps
+
+
+def _cubic_weight(fraction: Node, offset: int) -> Node:
+    """Keys' cubic with a = -0.75, for the pixel `offset` after the one that a position is `fraction` past."""
+    distance = ops.apply("abs", ops.sub(fraction, offset))
+    first, *coefficients = (1.25, -2.25, 0, 1) if offset in (0, 1) else (-0.75, 3.75, -6, 3)
+    weight = ops.constant(first, fraction.dtype)
+    for coefficient in coefficients:
+        weight = ops.add(ops.mul(weight, distance), coefficient)
+    return weight

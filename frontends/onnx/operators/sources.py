@@ -1,0 +1,66 @@
+"""Ops whose results are known at import."""
+
+import math
+
+import numpy as np
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ShapeError, UnsupportedError
+from foldwise.compiler.ir import DType, Node
+from foldwise.frontends.onnx.call import Call, converts
+from foldwise.frontends.onnx.reading import read_dtype
+
+_CONSTANT_TYPES = {
+    "value": None,
+    "value_float": DType.f32,
+    "value_floats": DType.f32,
+    "value_int": DType.i64,
+    "value_ints": DType.i64,
+}
+
+
+@converts("Constant", limits="dense numbers")
+def constant(call: Call) -> Node:
+    for name, dtype in _CONSTANT_TYPES.items():
+        if name in call.attributes:
+            return ops.constant(call[name], dtype)
+    raise UnsupportedError(f"a Constant needs one of {list(_CONSTANT_TYPES)}, but has {list(call.attributes)}")
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(call: Call, shape: Node) -> Node:
+    value = ops.constant(call.get("value", np.float32(0)).reshape(()))
+    return ops.broadcast(value, call.numbers("input"))
+
+
+@converts("Shape")
+def shape_of(call: Call, x: Node) -> Node:
+    return ops.constant(x.shape[call.get("start") : call.get("end")], DType.i64)
+
+
+@converts("Size")
+def size_of(call: Call, x: Node) -> Node:
+    return ops.constant(x.size, DType.i64)
+
+
+@converts("Range")
+def number_range(call: Call, first: Node, *unused: Node) -> Node:
+    start, limit, delta = map(call.scalar, ("start", "limit", "delta"))
+    if delta == 0:
+        raise ShapeError("Range needs a delta that is not zero")
+    count = math.ceil((limit - start) / delta) if first.dtype.is_float else -((start - limit) // delta)
+    steps = ops.cast(ops.iota((max(count, 0),), 0), first.dtype.arithmetic)
+    return ops.cast(steps if (start, delta) == (0, 1) else ops.add(ops.mul(steps, delta), start), first.dtype)
+
+
+@converts("EyeLike")
+def eye_like(call: Call, x: Node) -> Node:
+    if x.rank != 2:
+        raise ShapeError(f"EyeLike needs a matrix, but found {x.type}")
+    on_diagonal = ops.apply("eq", ops.sub(ops.iota(x.shape, 1), ops.iota(x.shape, 0)), call["k"])
+    return ops.cast(on_diagonal, read_dtype(call["dtype"]) if "dtype" in call.attributes else x.dtype)
+
+
+@converts("NonZero", limits="of a constant or a vector input")
+def non_zero(call: Call, x: Node) -> Node:
+    return ops.constant(np.argwhere(call.context.value(x)).T, DType.i64)

@@ -1,0 +1,79 @@
+"""What ONNX's schema of an op says: the attributes and operands that a node may have, and the op's function body."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
+from onnx.defs import OpSchema
+
+from foldwise.compiler.errors import FormatError, ShapeError
+from foldwise.compiler.ir import Node
+from foldwise.frontends.onnx.call import TensorList, Value
+
+_OPTIONAL = OpSchema.FormalParameterOption.Optional
+
+
+@cache
+def default_attributes(schema: OpSchema) -> dict[str, AttributeProto]:
+    return {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+
+
+def check_attributes(schema: OpSchema, attributes: Mapping[str, AttributeProto]) -> None:
+    declared = schema.attributes
+    for name, attribute in attributes.items():
+        if name not in declared:
+            raise FormatError(f"{schema.name} of opset {schema.since_version} has no attribute {name!r}")
+        if attribute.type != int(declared[name].type):
+            raise FormatError(f"the attribute {name!r} of {schema.name} must be of type {declared[name].type.name}")
+
+
+def check_operands(schema: OpSchema, operands: Sequence[Value | None]) -> None:
+    if not schema.min_input <= len(operands) <= schema.max_input:
+        names = [formal.name for formal in schema.inputs]
+        raise FormatError(f"{schema.name} takes the inputs {names}, but the node has {len(operands)}")
+    formals = _formal_inputs(schema)
+    for position, operand in enumerate(operands):
+        name, is_optional, kinds = formals[min(position, len(formals) - 1)]
+        if operand is None and not is_optional:
+            raise FormatError(f"{schema.name} needs the input {name!r}, but the node leaves it out")
+        kind = "sequence" if isinstance(operand, TensorList) else "tensor"
+        if operand is not None and kind not in kinds:
+            raise ShapeError(f"the input {name!r} of {schema.name} cannot be a {kind}")
+
+
+@cache
+def _formal_inputs(schema: OpSchema) -> list[tuple[str, bool, set[str]]]:
+    return [
+        (formal.name, formal.option == _OPTIONAL, {"sequence" if "seq(" in each else "tensor" for each in formal.types})
+        for formal in schema.inputs
+    ]
+
+
+def function_body(schema: OpSchema, opset: int, node: NodeProto, operands: Sequence[Value | None]) -> FunctionProto:
+    """The function that defines the op, which may depend on the node's attributes and its operands' types."""
+    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    versions = [*fixed, *dependent]
+    version = max((each for each in versions if each <= opset), default=min(versions, default=opset))
+    if version in fixed:
+        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        types = [_type_of(operand).SerializeToString() for operand in operands]
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)  # type: ignore[attr-defined]
+        except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
+            raise FormatError(f"{schema.name} is not defined for these inputs and attributes: {error}") from None
+    if not body:
+        raise FormatError(f"{schema.name} is not defined for these inputs and attributes")
+    return FunctionProto.FromString(body)
+
+
+def _type_of(operand: Value | None) -> TypeProto:
+    match operand:
+        case Node():
+            code = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype.numpy)
+            return onnx.helper.make_tensor_type_proto(code, operand.shape)
+        case TensorList(items):
+            code = _type_of(next(iter(items), None)).tensor_type.elem_type
+            return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(code, None))
+    return TypeProto()
