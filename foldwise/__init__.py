@@ -1,6 +1,6 @@
 """Foldwise compiles ggml-like tensor graphs of any rank to fast code."""
 
-from foldwise.api import compile
+from foldwise.api import compile, dump
 from foldwise.compiler.errors import ArgumentError, Error, FormatError, ShapeError, UnsupportedError
 from foldwise.compiler.ir import Graph, Tensor
 from foldwise.compiler.runtime.model import Model
@@ -16,5 +16,6 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "compile",
+    "dump",
     "grad",
 ]

@@ -5,12 +5,13 @@ index splits the digit that the divisor falls inside, and adding indices joins d
 and transposes only regroup digits, and equal accesses get equal indices whatever chain of views led to them.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 
 class Source(ABC):
@@ -183,6 +184,14 @@ class Index:
             result += source.substitute(values) // stride % extent * weight
         return result
 
+    def evaluate(self, values: Mapping[Loop, Any]) -> Any:
+        """The value at given values of the loops, which may be NumPy arrays."""
+        total = self.offset
+        for (source, stride, extent), weight in self.terms:
+            whole = source.value.evaluate(values) if isinstance(source, Bounded) else values[cast(Loop, source)]
+            total = total + whole // stride % extent * weight
+        return total
+
     def digits(self) -> Iterator[Digit]:
         """Every digit, those inside other sources included."""
         for digit, _ in self.terms:
@@ -256,3 +265,16 @@ def unravel(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
 def flat(loops: Sequence[Loop]) -> Index:
     """The count of iterations so far in a nest of `loops`."""
     return ravel([loop.index for loop in loops], [loop.extent for loop in loops])
+
+
+def split_at_digits(loop: Loop, digits: Iterable[Digit]) -> list[Loop]:
+    """Nested loops that together count as `loop` does, so that as many `digits` as possible are whole loops."""
+    cuts = [1, loop.extent]
+    for digit in digits:
+        for cut in (digit.stride, digit.stride * digit.extent) if digit.source == loop else ():
+            if cut not in cuts and all(cut % other == 0 or other % cut == 0 for other in cuts):
+                cuts.append(cut)
+    if len(cuts) == 2:
+        return [loop]
+    cuts.sort(reverse=True)
+    return [Loop(f"{loop.name}_{n}", high // low) for n, (high, low) in enumerate(itertools.pairwise(cuts))]

@@ -1,7 +1,8 @@
 """Ops that only passes make, so that a schedule is told what it has and need not guess it from loops."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -25,6 +26,10 @@ class Conv(Op):
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
+
+    @staticmethod
+    def of(image: Sequence[int], windows: Sequence[Window]) -> "Conv":
+        return Conv(tuple(image), *zip(*map(astuple, windows), strict=True))
 
     @property
     def windows(self) -> list[Window]:

@@ -1,0 +1,97 @@
+"""The `plan-memory` pass: every tensor and workspace gets a place, and those never alive together share one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from foldwise.compiler.ir import Node
+from foldwise.compiler.kernels.in_place import overwritten
+from foldwise.compiler.kernels.kernel import Program
+
+ALIGNMENT = 64
+
+
+class Place(NamedTuple):
+    """A byte offset in the arena, or the number of an array of the signature."""
+
+    region: Literal["arena", "input", "state", "output"]
+    at: int
+
+    def __str__(self) -> str:
+        return f"arena+{self.at}" if self.region == "arena" else f"{self.region} {self.at}"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    arena_bytes: int
+    places: list[dict[str, Place]]
+    """For each step, the place of each of its buffers but the constant ones."""
+
+
+@dataclass(eq=False)
+class _Block:
+    size: int
+    first_step: int
+    last_step: int
+    offset: int = 0
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def plan_memory(program: Program, workspaces: Sequence[Mapping[str, int]]) -> MemoryPlan:
+    homes: dict[Node, Place | _Block] = {**_signature_places(program)}
+    blocks: list[_Block] = []
+    needs: list[dict[str, Place | _Block]] = []
+
+    def new_block(size: int, step: int) -> _Block:
+        blocks.append(_Block(aligned(size), step, step))
+        return blocks[-1]
+
+    for number, (step, workspace) in enumerate(zip(program.steps, workspaces, strict=True)):
+        if step.kernel.in_place:
+            homes[step.root] = homes[overwritten(step)]
+        elif step.root not in homes:
+            homes[step.root] = new_block(step.root.type.nbytes, number)
+        need = {buffer.name: homes[node] for buffer, node in step.arguments.items() if not buffer.is_constant}
+        need[step.kernel.result.name] = homes[step.root]
+        for home in need.values():
+            if isinstance(home, _Block):
+                home.last_step = number
+        needs.append(need | {name: new_block(size, number) for name, size in workspace.items()})
+
+    arena_bytes = _assign_offsets(blocks)
+    return MemoryPlan(arena_bytes, [{name: _place(home) for name, home in need.items()} for need in needs])
+
+
+def _signature_places(program: Program) -> dict[Node, Place]:
+    graph = program.graph
+    places = {node: Place("input", number) for number, node in enumerate(graph.inputs.values())}
+    for number, state in enumerate(graph.states.values()):
+        places[state] = places[program.updates.get(state, state)] = Place("state", number)
+    for number, name in enumerate(graph.outputs):
+        if name in program.outputs:
+            places[program.outputs[name]] = Place("output", number)
+    for step in reversed(program.steps):  # a chain of scatters that ends in an output runs there
+        if step.kernel.in_place and step.root in places:
+            places.setdefault(overwritten(step), places[step.root])
+    return places
+
+
+def _place(home: Place | _Block) -> Place:
+    return Place("arena", home.offset) if isinstance(home, _Block) else home
+
+
+def _assign_offsets(blocks: list[_Block]) -> int:
+    """Largest first, each at the lowest offset that is free for all of its life."""
+    alive: dict[int, list[_Block]] = {}
+    for block in sorted(blocks, key=lambda block: -block.size):
+        life = range(block.first_step, block.last_step + 1)
+        for other in sorted({other for step in life for other in alive.get(step, ())}, key=lambda other: other.offset):
+            if block.offset + block.size <= other.offset:
+                break
+            block.offset = max(block.offset, other.offset + other.size)
+        for step in life:
+            alive.setdefault(step, []).append(block)
+    return max((block.offset + block.size for block in blocks), default=0)

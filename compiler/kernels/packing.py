@@ -1,0 +1,60 @@
+"""The orders in which schedules ask for constant weights. Each is made once, when a model is loaded."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from foldwise.compiler.ir import Array
+from foldwise.compiler.kernels.winograd import transforms
+
+
+@dataclass(frozen=True)
+class Packing(ABC):
+    @abstractmethod
+    def apply(self, weights: Array) -> Array:
+        """Rearrange `[batch, depth, columns]`. The result is then stored row-major."""
+
+
+@dataclass(frozen=True)
+class Panels(Packing):
+    """`[batch, panels, depth, width]`, so that a register tile reads one run of memory. The last is padded with 0."""
+
+    width: int
+
+    def apply(self, weights: Array) -> Array:
+        batch, depth, columns = weights.shape
+        if missing := -columns % self.width:
+            weights = np.pad(weights, [(0, 0), (0, 0), (0, missing)])
+        return weights.reshape(batch, depth, -1, self.width).transpose(0, 2, 1, 3)
+
+
+@dataclass(frozen=True)
+class GroupsInside(Packing):
+    """`[depth, batch, columns]`, so that a vector spans neighbouring groups of a convolution."""
+
+    def apply(self, weights: Array) -> Array:
+        return weights.transpose(1, 0, 2)
+
+
+@dataclass(frozen=True)
+class WinogradPanels(Packing):
+    """3x3 filters, transformed for output tiles of `tile` squared: `[blocks, points, panels, inputs, width]` in f32.
+
+    A block is `panels` panels, which one job multiplies at every point before it goes on to the next block.
+    """
+
+    tile: int
+    width: int
+    panels: int
+
+    def apply(self, weights: Array) -> Array:
+        filters = transforms(self.tile).filter
+        both_axes = np.kron(filters, filters).astype(np.float32)
+        blocks = Panels(self.width * self.panels).apply(weights)[0]
+        taps = blocks.reshape(len(blocks), 9, -1, self.panels, self.width).transpose(0, 1, 3, 2, 4)
+        return both_axes @ np.ascontiguousarray(taps, np.float32).reshape(len(blocks), 9, math.prod(taps.shape[2:]))
+
+
+PACKINGS: dict[str, type[Packing]] = {kind.__name__: kind for kind in (Panels, GroupsInside, WinogradPanels)}

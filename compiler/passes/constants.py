@@ -1,0 +1,85 @@
+"""Rules that compute at compile time what does not depend on an input."""
+
+import numpy as np
+
+from foldwise.compiler import ops
+from foldwise.compiler.interpreter import evaluate
+from foldwise.compiler.ir import Constant, Iota, Node, Placeholder
+from foldwise.compiler.ops import Broadcast, Cast, Concat, Elementwise, Map, Matmul, Pad, Reduce, Scatter, View
+from foldwise.compiler.passes.views import base_of
+
+# Folding may make a constant this large out of smaller ones. Past it, computing beats loading.
+_MOST_GROWN_ELEMENTS = 1 << 22
+
+
+def is_constant(node: Node) -> bool:
+    return isinstance(base_of(node).op, Constant | Iota)
+
+
+def fold_constants(node: Node) -> Node | None:
+    if not node.operands or not all(map(is_constant, node.operands)):
+        return None
+    largest = max(map(base_of, node.operands), key=lambda base: base.size)
+    if isinstance(node.op, View):
+        # A view is free, so it is folded only if that costs no memory.
+        if not isinstance(node.operands[0].op, Constant) or node.size > largest.size:
+            return None
+    elif max(each.size for each in (node, *node.operands)) > max(_MOST_GROWN_ELEMENTS, _stored_size(node)):
+        return None
+    return Constant(evaluate([node])[0], largest.op.name if isinstance(largest.op, Constant) else "")()
+
+
+def _stored_size(node: Node) -> int:
+    return sum(base_of(operand).size for operand in node.operands)
+
+
+def fold_empty_tensors(node: Node) -> Node | None:
+    """After this rule no op computes or reads an empty tensor, so no kernel has a loop that never runs."""
+    if node.size == 0:
+        is_leaf = isinstance(node.op, Constant | Placeholder)
+        return None if is_leaf else Constant(np.empty(node.shape, node.dtype.numpy))()
+    if all(operand.size for operand in node.operands):
+        return None
+    match node.op:
+        case Concat(axis):
+            return ops.concat([part for part in node.operands if part.size], axis)
+        case Pad(value=value):
+            return ops.full(node.shape, value, node.dtype)
+        case Reduce(function):
+            return ops.full(node.shape, ops.identity(function, node.dtype), node.dtype)
+        case Matmul() | ops.Conv() | ops.Attention():
+            return ops.full(node.shape, 0, node.dtype)
+        case Scatter():
+            return node.operands[0]
+    return None
+
+
+def hoist_broadcasts(node: Node) -> Node | None:
+    """Compute first, then broadcast, along the axes on which no operand varies."""
+    if not isinstance(node.op, Elementwise) or not all(isinstance(x.op, Broadcast) for x in node.operands):
+        return None
+    sources = [operand.operands[0] for operand in node.operands]
+    shape = ops.broadcast_shapes(*(source.shape for source in sources))
+    if shape == node.shape:
+        return None
+    return ops.broadcast(node.op(*(ops.broadcast(source, shape) for source in sources)), node.shape)
+
+
+def simplify_arithmetic(node: Node) -> Node | None:
+    """Only identities that hold for NaN and the infinities too."""
+    match node:
+        case Node(Map("mul" | "div" | "pow"), [x, one]) if ops.uniform_value(one) == 1:
+            return x
+        case Node(Map("mul"), [one, x]) if ops.uniform_value(one) == 1:
+            return x
+        case Node(Map("pow"), [x, exponent]) if ops.uniform_value(exponent) == 2:
+            return ops.mul(x, x)
+        case Node(Map("pow"), [x, exponent]) if ops.uniform_value(exponent) == 3 and x.dtype is x.dtype.arithmetic:
+            return ops.mul(ops.mul(x, x), x)
+        case Node(Map("select"), [condition, a, b]) if (truth := ops.uniform_value(condition)) is not None:
+            return a if truth else b
+        case Node(Cast(dtype), [Node(Cast(wide), [x])]) if wide is x.dtype.arithmetic:
+            return ops.cast(x, dtype)
+        case Node(Cast() | Reduce(), [x]) if x.type == node.type:
+            return x
+    return None

@@ -1,0 +1,101 @@
+"""The `fuse-attention` pass: matmul, scale, biases, softmax and matmul become one `attention`."""
+
+import math
+
+from foldwise.compiler import ops
+from foldwise.compiler.ir import DType, Graph, Node
+from foldwise.compiler.ir.index import Index, Loop, flat
+from foldwise.compiler.ops import Attention, Map, Matmul, Reduce, Reshape
+from foldwise.compiler.passes.rewrite import replace_matches, without_reshapes
+from foldwise.compiler.passes.views import VIEW_RULES, trace
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    return replace_matches(graph, lambda node: _match(graph, node), VIEW_RULES)
+
+
+def _match(graph: Graph, node: Node) -> Node | None:
+    if not isinstance(node.op, Matmul) or node.dtype is not DType.f32:
+        return None
+    weights, values = node.operands
+    rows = _Rows(weights)
+    softmax = rows.match_softmax(weights)
+    if softmax is None or graph.is_shared(without_reshapes(weights)):
+        return None
+    scores, zero_rows = softmax
+    terms = _match_scores(graph, scores)
+    if terms is None:
+        return None
+    product, scale, biases = terms
+    if product.shape != weights.shape or product.dtype is not DType.f32:
+        return None
+    return Attention(scale, zero_rows)(*product.operands, values, *(ops.reshape(b, product.shape) for b in biases))
+
+
+def _match_scores(graph: Graph, scores: Node, most_steps: int = 8) -> tuple[Node, float, list[Node]] | None:
+    """`scores` as `product * scale + sum(biases)`."""
+    node = without_reshapes(scores)
+    if isinstance(node.op, Matmul):
+        return node, 1.0, []
+    if not isinstance(node.op, Map) or node.op.function not in ("add", "mul", "div") or not most_steps:
+        return None
+    for inner, other in (node.operands, node.operands[::-1])[: 1 if node.op.function == "div" else 2]:
+        terms = None if _is_shared(graph, inner) else _match_scores(graph, inner, most_steps - 1)
+        if terms is None:
+            continue
+        product, scale, biases = terms
+        if node.op.function == "add":
+            return product, scale, [*biases, other]
+        if not biases and (factor := ops.uniform_value(other)) and math.isfinite(factor):
+            return product, scale * factor if node.op.function == "mul" else scale / factor, []
+    return None
+
+
+def _is_shared(graph: Graph, node: Node) -> bool:
+    return graph.is_shared(node) or (isinstance(node.op, Reshape) and _is_shared(graph, node.operands[0]))
+
+
+class _Rows:
+    """Matches ops along the last axis of a matrix, whatever shapes `fold-dims` has left its nodes in."""
+
+    def __init__(self, matrix: Node) -> None:
+        self.length = matrix.shape[-1]
+        self.row, self.column = Loop("row", matrix.size // self.length), Loop("column", self.length)
+
+    def match_softmax(self, weights: Node) -> tuple[Node, str] | None:
+        """The scores, and `Attention.zero_rows`."""
+        match _parts(weights):
+            case "select", [condition, zero, inner] if ops.uniform_value(zero) == 0:
+                if (plain := self.match_softmax(inner)) and plain[1] == "none":
+                    if _parts(condition) == ("isnan", [inner]):
+                        return plain[0], "nan"
+                    if self._is_fully_masked(condition, plain[0]):
+                        return plain[0], "masked"
+            case "div", [powers, total] if self._reduced(total, "add") is powers:
+                function, operands = _parts(powers)
+                match _parts(operands[0]) if function == "exp" else None:
+                    case "sub", [scores, peak] if self._reduced(peak, "max") is scores:
+                        return scores, "none"
+        return None
+
+    def _is_fully_masked(self, condition: Node, scores: Node) -> bool:
+        test, position = trace(condition, flat([self.row, self.column]))
+        match _parts(test):
+            case "eq", [peak, lowest] if ops.uniform_value(lowest) == -math.inf:
+                return self._reduced(peak, "max", position) is scores
+        return False
+
+    def _reduced(self, node: Node, function: str, position: Index | None = None) -> Node | None:
+        """The matrix of which `node` shows, all along each row, the reduction of that row."""
+        reduction, position = trace(node, position or flat([self.row, self.column]))
+        match reduction:
+            case Node(Reduce(found, axes), [x]) if found == function and position == self.row.index:
+                lengths = math.prod(x.shape[axes[0] :]), x.size // reduction.size
+                if lengths == (self.length, self.length) and reduction.size == self.row.extent:
+                    return without_reshapes(x)
+        return None
+
+
+def _parts(node: Node) -> tuple[str, list[Node]]:
+    node = without_reshapes(node)
+    return node.op.mnemonic, [without_reshapes(operand) for operand in node.operands]

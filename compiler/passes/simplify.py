@@ -1,0 +1,15 @@
+"""The `simplify` pass. CSE and the removal of dead code come with every rewrite."""
+
+from foldwise.compiler.ir import Graph
+from foldwise.compiler.passes.constants import fold_constants, fold_empty_tensors, hoist_broadcasts, simplify_arithmetic
+from foldwise.compiler.passes.fold_scales import find_scaled_products
+from foldwise.compiler.passes.rewrite import rewrite
+from foldwise.compiler.passes.views import VIEW_RULES, recognise_roll
+
+_RULES = (fold_empty_tensors, *VIEW_RULES, recognise_roll, simplify_arithmetic, hoist_broadcasts, fold_constants)
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = rewrite(graph, _RULES)
+    scaled = find_scaled_products(graph)
+    return rewrite(graph, _RULES, scaled) if scaled else graph
