@@ -68,10 +68,11 @@ def average_pool(x: Node, windows: Sequence[Window], rounding: Rounding = "floor
     total = sum_pool(x, windows, rounding)
     counted = ops.full(x.shape[x.rank - len(windows) :], 1, x.dtype)
     for axis, window in enumerate(windows):
+        counted = ops.pad(counted, axis, *window.padding, int(count_padding))
+    for axis, window in enumerate(windows):
         count = total.shape[axis - len(windows)]
-        padded = ops.pad(counted, axis, *window.padding, int(count_padding))
-        bare = Window(window.size, window.stride, window.dilation).covering(padded.shape[axis], count)
-        counted = ops.narrow(ops.reduce("add", ops.unfold(padded, axis, bare), [axis]), axis, 0, count)
+        bare = Window(window.size, window.stride, window.dilation).covering(counted.shape[axis], count)
+        counted = ops.narrow(ops.reduce("add", ops.unfold(counted, axis, bare), [axis]), axis, 0, count)
     return ops.div(total, counted)
 
 

@@ -21,7 +21,19 @@ def softmax(x: Node, axis: int = -1, *, zero_masked_rows: bool = False) -> Node:
 @in_f32
 def log_softmax(x: Node, axis: int = -1) -> Node:
     shifted = ops.sub(x, ops.reduce("max", x, [axis], keep=True))
-    return ops.sub(shifted, ops.apply("log", ops.reduce("add", ops.apply("exp", shifted), [axis], keep=True)))
+    return ops.sub(shifted, log_partition(shifted, [axis]))
+
+
+@in_f32
+def log_partition(shifted: Node, axes: Sequence[int]) -> Node:
+    """`log(sum(exp(shifted)))`, for rows whose greatest element is 0. The axes keep a size of 1.
+
+    That element's 1 is left out of the sum, where it would absorb the small terms that a confident row consists of.
+    """
+    is_peak = ops.apply("eq", shifted, 0)
+    others = ops.reduce("add", ops.select(is_peak, 0, ops.apply("exp", shifted)), axes, keep=True)
+    peaks = ops.reduce("add", ops.cast(is_peak, shifted.dtype), axes, keep=True)
+    return ops.apply("log1p", ops.add(others, ops.sub(peaks, 1)))
 
 
 @in_f32

@@ -12,7 +12,10 @@ Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 
 def pad(x: Node, widths: Sequence[tuple[int, int]], mode: Mode = "constant", value: ops.Operand = 0) -> Node:
-    """Each axis gains its `(before, after)` elements. Negative widths remove elements, before any are added."""
+    """Each axis gains its `(before, after)` elements. Negative widths remove elements.
+
+    Edges are repeated or mirrored after that removal. A constant border is added first, so it can be removed too.
+    """
     if len(widths) != x.rank:
         raise ShapeError(f"padding {x.type} needs {x.rank} pairs of widths, but found {list(widths)}")
     if mode == "constant" and isinstance(value, Node):
@@ -20,14 +23,15 @@ def pad(x: Node, widths: Sequence[tuple[int, int]], mode: Mode = "constant", val
         return ops.select(is_original, pad(x, widths), ops.reshape(value, ()))
     for axis, pair in enumerate(widths):
         before, after = as_shape(pair)
-        if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
+        change = before + after if mode == "constant" else min(before, 0) + min(after, 0)
+        if x.shape[axis] + change < 0:
             raise ShapeError(f"widths of {before} and {after} remove more than all of axis {axis} of {x.type}")
-        x = ops.pad(x, axis, min(before, 0), min(after, 0))
-        before, after = max(before, 0), max(after, 0)
         if mode == "constant" and not isinstance(value, Node):
             x = ops.pad(x, axis, before, after, value)
-        elif before or after:
-            x = _extend(x, axis, before, after, mode)
+            continue
+        x = ops.pad(x, axis, min(before, 0), min(after, 0))
+        if before > 0 or after > 0:
+            x = _extend(x, axis, max(before, 0), max(after, 0), mode)
     return x
 
 
