@@ -1,0 +1,114 @@
+"""ggml's strided views, as core ops on the whole tensor that a view looks into."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from foldwise.compiler import ops
+from foldwise.compiler.ir import DType, Node, Shape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's elements are in its root. Axes are in NumPy order; strides and offset count elements."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Shape, offset: int = 0) -> "Layout":
+        return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), offset)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """The distance from the first element to just past the last."""
+        return self._span_of(range(len(self.shape))) if self.size else 0
+
+    @property
+    def is_contiguous(self) -> bool:
+        dense = Layout.dense(self.shape).strides
+        return all(self.strides[axis] == dense[axis] for axis, size in enumerate(self.shape) if size > 1)
+
+    def transposed(self, axes: Sequence[int]) -> "Layout":
+        return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+
+    def covers(self, root: Node) -> bool:
+        """Whether the view shows each element of `root` exactly once."""
+        return self.size == root.size and self.transposed(self._memory_order).is_contiguous
+
+    def read(self, root: Node) -> Node:
+        """The view's elements. They are found with views alone, even if they overlap."""
+        if self.size == 0:
+            return ops.full(self.shape, 0, root.dtype)
+        order = self._memory_order
+        moving = [axis for axis in order if self.shape[axis] > 1 and self.strides[axis]]
+        blocks, offset = ops.reshape(root, [root.size]), self.offset
+        for position, axis in enumerate(moving):
+            inner = self._span_of(moving[position + 1 :])
+            blocks, offset = _cut(blocks, offset, self.shape[axis], self.strides[axis], inner)
+        elements = ops.narrow(blocks, -1, offset, 1)
+        in_memory_order = ops.reshape(elements, [self.shape[axis] if axis in moving else 1 for axis in order])
+        return ops.broadcast(ops.transpose(in_memory_order, ops.inverse(order)), self.shape)
+
+    def write(self, root: Node, values: Node, function: str = "set") -> Node:
+        """`root`, with `values` of the view's shape stored ("set") or added ("add") where the view is."""
+        if not self.covers(root):
+            return self._scatter(root, values, function)
+        if function != "set":
+            values = ops.apply(function, self.read(root), values)
+        return ops.reshape(ops.transpose(values, self._memory_order), root.shape)
+
+    def write_rows(self, root: Node, rows: Node, values: Node) -> Node:
+        """`root`, with `values[..., i, :]` stored in row `rows[..., i, 0]` of the view."""
+        if self.covers(root):
+            return self.write(root, ops.scatter(self.read(root), ops.broadcast(rows, values.shape), values, -2))
+        count, rows = self.shape[-2], ops.cast(rows, DType.i64)
+        rows = ops.select(ops.apply("lt", rows, 0), ops.add(rows, count), rows)
+        inside = ops.apply("min", ops.apply("max", rows, 0), count - 1)
+        return replace(self, shape=values.shape)._scatter(root, values, "set", inside)
+
+    def _scatter(self, root: Node, values: Node, function: str, rows: Node | None = None) -> Node:
+        """One `Scatter`, of the longest runs that the layout allows: it touches nothing but what is written."""
+        if self.size == 0:
+            return root
+        *outer, length = self.shape
+        *steps, last_step = self.strides
+        run = math.gcd(length, self.offset, root.size, *steps) if last_step == 1 else 1
+        runs = (*outer, length // run)
+        places = ops.full(runs, self.offset // run, DType.i64)
+        for axis, step in enumerate([*(step // run for step in steps), last_step]):
+            if rows is not None and axis == len(runs) - 2:
+                places = ops.add(places, ops.mul(rows, step))
+            elif runs[axis] > 1:
+                places = ops.add(places, ops.mul(ops.iota(runs, axis), step))
+        table, updates = ops.reshape(root, (-1, run)), ops.reshape(values, (-1, run))
+        return ops.reshape(ops.scatter(table, ops.along_axis(places, table, 0), updates, 0, function), root.shape)
+
+    @property
+    def _memory_order(self) -> list[int]:
+        """The axes by falling stride. Those of size 1 stay where they are, whatever their stride."""
+        axes = range(len(self.shape))
+        by_stride = iter(sorted((axis for axis in axes if self.shape[axis] != 1), key=lambda a: -self.strides[a]))
+        return [axis if self.shape[axis] == 1 else next(by_stride) for axis in axes]
+
+    def _span_of(self, axes: Sequence[int]) -> int:
+        return 1 + sum((self.shape[axis] - 1) * self.strides[axis] for axis in axes)
+
+
+def _cut(x: Node, offset: int, count: int, stride: int, inner: int) -> tuple[Node, int]:
+    """Cut the last axis into `count` blocks, `stride` apart, each with the `inner` elements from its own `offset` on.
+
+    Gives the blocks, and that offset within each.
+    """
+    if inner == 1:
+        return ops.split_axis(ops.narrow(x, -1, offset, count, stride), -1, count, 1), 0
+    for start in (offset - offset % stride, offset):
+        if offset - start + inner <= stride and start + count * stride <= x.shape[-1]:
+            return ops.split_axis(ops.narrow(x, -1, start, count * stride), -1, count, stride), offset - start
+    seen = ops.narrow(x, -1, offset, (count - 1) * stride + inner)
+    return ops.matrix_transpose(ops.unfold(seen, -1, ops.Window(inner, stride))), 0

@@ -1,0 +1,73 @@
+"""Tensors that come from no other, and the sizes of tensors."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ArgumentError, ShapeError
+from foldwise.compiler.ir import DType, Shape
+from foldwise.frontends.ggml.operands import dtype_of
+from foldwise.frontends.ggml.operation import operation
+from foldwise.frontends.ggml.tensor import Tensor, layout_of
+
+
+@operation
+def input(name: str, ne: Sequence[int], type: str = "f32") -> Tensor:
+    """A tensor that is given at each call, as an array whose shape is `ne` reversed."""
+    return Tensor(ops.input(name, shape_of(ne), dtype_of(type)), name)
+
+
+@operation
+def state(name: str, ne: Sequence[int], type: str = "f32") -> Tensor:
+    """A tensor that the model keeps between calls, with all that is written to it. It starts as zeros."""
+    return Tensor(ops.state(name, shape_of(ne), dtype_of(type)), name)
+
+
+@operation
+def new_tensor(type: str, ne: Sequence[int]) -> Tensor:
+    """Memory to write into, which holds zeros at the start of each call."""
+    return Tensor(ops.full(shape_of(ne), 0, dtype_of(type)))
+
+
+def constant(array: ArrayLike, type: str | None = None, name: str = "") -> Tensor:
+    """A weight, whose `ne` is the array's shape reversed. Unless `type` says otherwise, f64 is stored as f32."""
+    node = ops.constant(array, None if type is None else dtype_of(type), name)
+    if type is None and node.dtype is DType.f64:
+        node = ops.constant(array, DType.f32, name)
+    dtype_of(node.dtype.name)
+    return Tensor(node, name)
+
+
+@operation
+def arange(start: float, stop: float, step: float) -> Tensor:
+    with np.errstate(all="ignore"):
+        count = np.ceil((np.float32(stop) - np.float32(start)) / np.float32(step))  # in f32, as ggml counts
+    if not 0 < count < math.inf:
+        raise ArgumentError(f"steps of {step} do not lead from {start} to {stop}")
+    return Tensor(ops.add(ops.mul(ops.cast(ops.iota((int(count),), 0), DType.f32), step), start))
+
+
+def shape_of(ne: Sequence[int]) -> Shape:
+    if min(ne, default=0) < 0:
+        raise ShapeError(f"sizes cannot be negative, but found ne={tuple(ne)}")
+    return tuple(reversed(ne))
+
+
+def nelements(a: Tensor) -> int:
+    return math.prod(a.ne)
+
+
+def element_size(a: Tensor) -> int:
+    return row_size(a.type, 1)
+
+
+def row_size(type: str, ne: int) -> int:
+    """The bytes that `ne` elements take."""
+    return dtype_of(type).itemsize * ne
+
+
+def is_contiguous(a: Tensor) -> bool:
+    return layout_of(a).is_contiguous

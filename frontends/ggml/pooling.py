@@ -1,0 +1,105 @@
+"""Pooling and resampling, over the first axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from foldwise.compiler.errors import ArgumentError
+from foldwise.compiler.ir import Node
+from foldwise.compiler.nn import convolution, resize
+from foldwise.compiler.ops import Window
+from foldwise.frontends.ggml.operands import at_least, floats, require, require_at_least, rows, with_rank
+from foldwise.frontends.ggml.operation import operation
+from foldwise.frontends.ggml.tensor import Tensor
+from foldwise.frontends.ggml.windows import Padding, sliding
+
+Pool = Literal["max", "avg"]
+ScaleMode = Literal["nearest", "bilinear", "bicubic"]
+
+
+@operation
+def pool_1d(a: Tensor, op: Pool, k0: int, s0: int, p0: Padding = 0) -> Tensor:
+    """As in ggml, an average here leaves the padding out of its count, where that of `pool_2d` counts it."""
+    return _pool(a, op, sliding(a, [k0], [s0], [p0], [1]), count_padding=False)
+
+
+@operation
+def pool_2d(
+    a: Tensor,
+    op: Pool,
+    k0: int,
+    k1: int,
+    s0: int,
+    s1: int,
+    p0: float | Sequence[int] = 0,
+    p1: float | Sequence[int] = 0,
+) -> Tensor:
+    """As in ggml, a padding of 0.5 pads the end of its axis alone."""
+    return _pool(a, op, sliding(a, [k0, k1], [s0, s1], [_in_whole(p0), _in_whole(p1)], [1, 1]), count_padding=True)
+
+
+def _in_whole(padding: float | Sequence[int]) -> Padding:
+    if isinstance(padding, Sequence):
+        return padding
+    if not 0 <= padding < math.inf:
+        raise ArgumentError(f"padding must be a finite amount of at least 0, but is {padding}")
+    return int(padding), int(2 * padding) - int(padding)
+
+
+def _pool(a: Tensor, op: Pool, windows: list[Window], count_padding: bool) -> Tensor:
+    x = at_least(rows(a), len(windows))
+    if op == "max":
+        return Tensor(convolution.max_pool(x, windows))
+    return Tensor(convolution.average_pool(x, windows, count_padding=count_padding))
+
+
+@operation
+def upscale(a: Tensor, scale_factor: int, mode: ScaleMode = "nearest") -> Tensor:
+    """Axes 0 and 1 grow by `scale_factor`."""
+    require_at_least(1, scale_factor=scale_factor)
+    return _resampled(a, (a.ne[0] * scale_factor, a.ne[1] * scale_factor), mode, False, False)
+
+
+@operation
+def interpolate(
+    a: Tensor,
+    ne0: int,
+    ne1: int,
+    ne2: int,
+    ne3: int,
+    mode: ScaleMode = "nearest",
+    *,
+    align_corners: bool = False,
+    antialias: bool = False,
+) -> Tensor:
+    """`mode` and the flags apply to axes 0 and 1; axes 2 and 3 take the nearest element, and any others stay."""
+    require_at_least(1, ne0=ne0, ne1=ne1, ne2=ne2, ne3=ne3)
+    if antialias and (mode != "bilinear" or align_corners):
+        raise ArgumentError('antialias needs the mode "bilinear", without align_corners')
+    return _resampled(a, (ne0, ne1, ne2, ne3), mode, align_corners, antialias)
+
+
+def _resampled(a: Tensor, ne: Sequence[int], mode: ScaleMode, align_corners: bool, antialias: bool) -> Tensor:
+    require(0 not in a.ne, "elements to resample", a=a)
+    x = at_least(floats(a), len(ne))
+    for axis, size in enumerate(ne):
+        if axis > 1 or mode == "nearest":
+            x = _nearest(x, x.rank - 1 - axis, size, align_corners and axis < 2)
+    if mode != "nearest":
+        kernel = resize.LINEAR if mode == "bilinear" else resize.cubic()
+        coordinates: resize.Coordinates = "align_corners" if align_corners else "half_pixel"
+        shape = (*x.shape[:-2], ne[1], ne[0])
+        x = resize.resize(x, shape, kernel, coordinates, antialias=antialias, exclude_outside=antialias)
+    return Tensor(with_rank(x, len(a.ne)))
+
+
+def _nearest(x: Node, axis: int, size: int, align_corners: bool) -> Node:
+    length = x.shape[axis]
+    if size == length:
+        return x
+    ends = int(align_corners and min(size, length) > 1)
+    # ggml divides by a scale in f32, and its rounding decides which element a boundary falls to.
+    scale = np.float32(size - ends) / np.float32(length - ends)
+    return resize.nearest(x, axis, np.arange(size, dtype=np.float32) / scale, "floor")

@@ -1,0 +1,169 @@
+"""Views, which share their operand's memory, and the copies that do not."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import ArgumentError, ShapeError, UnsupportedError
+from foldwise.frontends.ggml.layout import Layout
+from foldwise.frontends.ggml.leaves import element_size, nelements, shape_of
+from foldwise.frontends.ggml.operands import at_least, dtype_of, require, shown, with_rank
+from foldwise.frontends.ggml.operation import in_place, operation
+from foldwise.frontends.ggml.tensor import Tensor, alias, layout_of, root_of
+
+
+@operation
+def reshape(a: Tensor, ne: Sequence[int] | Tensor) -> Tensor:
+    """`a` with the sizes `ne`, or those of another tensor. It is a view if `a` is contiguous, and else a copy."""
+    shape = ne.shape if isinstance(ne, Tensor) else shape_of(ne)
+    count = math.prod(shape)
+    require(count == nelements(a), f"{count} elements to make ne={shape[::-1]}, not {nelements(a)}", a=a)
+    node, layout = ops.reshape(a.node, shape), layout_of(a)
+    return alias(a, Layout.dense(shape, layout.offset), node) if layout.is_contiguous else Tensor(node)
+
+
+@operation
+def reshape_1d(a: Tensor, ne0: int) -> Tensor:
+    return reshape(a, (ne0,))
+
+
+@operation
+def reshape_2d(a: Tensor, ne0: int, ne1: int) -> Tensor:
+    return reshape(a, (ne0, ne1))
+
+
+@operation
+def reshape_3d(a: Tensor, ne0: int, ne1: int, ne2: int) -> Tensor:
+    return reshape(a, (ne0, ne1, ne2))
+
+
+@operation
+def reshape_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
+    return reshape(a, (ne0, ne1, ne2, ne3))
+
+
+@operation
+def permute(a: Tensor, *axes: int) -> Tensor:
+    """Axis `i` of `a` becomes axis `axes[i]`: these are destinations, where NumPy's `transpose` takes sources."""
+    if sorted(axes) != list(range(len(axes))):
+        raise ArgumentError(f"the axes {axes} must name each of 0 to {len(axes) - 1} once")
+    rank = max(len(axes), len(a.ne))
+    sources = ops.inverse([*axes, *range(len(axes), rank)])
+    order = [rank - 1 - source for source in reversed(sources)]
+    lifted = at_least(a.node, rank)
+    strides = tuple(a.nb[axis] // element_size(a) for axis in reversed(range(rank)))
+    layout = Layout(lifted.shape, strides, layout_of(a).offset).transposed(order)
+
+    # Axes of size 1 that were named only because ggml always takes four are dropped again.
+    node = with_rank(ops.transpose(lifted, order), len(a.ne))
+    return alias(a, Layout(node.shape, layout.strides[rank - node.rank :], layout.offset), node)
+
+
+@operation
+def transpose(a: Tensor) -> Tensor:
+    """Swaps axes 0 and 1."""
+    return permute(a, 1, 0)
+
+
+@operation
+def view(a: Tensor, ne: Sequence[int], nb: Sequence[int], offset: int = 0) -> Tensor:
+    """The elements at `offset + sum(i * nb)` bytes from the start of `a`. They may overlap.
+
+    `nb` has a stride for each axis, or, as ggml's own functions take them, for each but the first.
+    """
+    layout, own = strided(a, ne, nb, offset), layout_of(a)
+    if own.is_contiguous and layout.offset + layout.span <= own.size:
+        node = layout.read(a.node)  # through `a`, so that a gradient can be asked of it
+        return alias(a, replace(layout, offset=own.offset + layout.offset), node)
+    layout = placed(a, layout)
+    return alias(a, layout, layout.read(root_of(a)))
+
+
+@operation
+def view_1d(a: Tensor, ne0: int, offset: int) -> Tensor:
+    return view(a, (ne0,), (), offset)
+
+
+@operation
+def view_2d(a: Tensor, ne0: int, ne1: int, nb1: int, offset: int) -> Tensor:
+    return view(a, (ne0, ne1), (nb1,), offset)
+
+
+@operation
+def view_3d(a: Tensor, ne0: int, ne1: int, ne2: int, nb1: int, nb2: int, offset: int) -> Tensor:
+    return view(a, (ne0, ne1, ne2), (nb1, nb2), offset)
+
+
+@operation
+def view_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int, nb1: int, nb2: int, nb3: int, offset: int) -> Tensor:
+    return view(a, (ne0, ne1, ne2, ne3), (nb1, nb2, nb3), offset)
+
+
+def strided(a: Tensor, ne: Sequence[int], nb: Sequence[int], offset: int) -> Layout:
+    """From strides and an offset in bytes to a layout that starts where `a` does."""
+    itemsize = element_size(a)
+    if len(nb) not in (len(ne), len(ne) - 1):
+        raise ShapeError(f"ne={ne} needs a stride for each axis, or for each but the first, but found nb={nb}")
+    nb = (itemsize, *nb) if len(nb) < len(ne) else nb
+    if min((offset, *nb)) < 0:
+        raise ArgumentError(f"strides and offset cannot be negative, but found nb={nb} and offset={offset}")
+    if any(amount % itemsize for amount in (offset, *(step for size, step in zip(ne, nb, strict=True) if size > 1))):
+        raise UnsupportedError(
+            f"strides and offset must be whole {a.type} elements of {itemsize} bytes, "
+            f"but found nb={nb} and offset={offset}",
+            hint="they count bytes, not elements",
+        )
+    return Layout(shape_of(ne), tuple(step // itemsize for step in reversed(nb)), offset // itemsize)
+
+
+def placed(a: Tensor, layout: Layout) -> Layout:
+    """`layout`, which starts where `a` does, as a layout of the whole memory, inside which it must lie."""
+    start, itemsize = layout_of(a).offset, element_size(a)
+    room, end = root_of(a).size - start, layout.offset + layout.span
+    if end > room:
+        raise ShapeError(
+            f"a view of ne={layout.shape[::-1]} ends at byte {end * itemsize}, "
+            f"but {shown('a', a)}, and its memory ends at byte {room * itemsize}"
+        )
+    return replace(layout, offset=start + layout.offset)
+
+
+@operation
+def cont(a: Tensor, ne: Sequence[int] | None = None) -> Tensor:
+    """A contiguous copy, with the sizes `ne` if they are given. It costs nothing unless memory order must change."""
+    return Tensor((a if ne is None else reshape(a, ne)).node)
+
+
+@operation
+def cont_1d(a: Tensor, ne0: int) -> Tensor:
+    return cont(a, (ne0,))
+
+
+@operation
+def cont_2d(a: Tensor, ne0: int, ne1: int) -> Tensor:
+    return cont(a, (ne0, ne1))
+
+
+@operation
+def cont_3d(a: Tensor, ne0: int, ne1: int, ne2: int) -> Tensor:
+    return cont(a, (ne0, ne1, ne2))
+
+
+@operation
+def cont_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
+    return cont(a, (ne0, ne1, ne2, ne3))
+
+
+@operation
+def dup(a: Tensor) -> Tensor:
+    return cont(a)
+
+
+@operation
+def cast(a: Tensor, type: str) -> Tensor:
+    """A float becomes an integer by dropping its fraction."""
+    return Tensor(ops.cast(a.node, dtype_of(type)))
+
+
+dup_inplace = in_place(dup)
