@@ -19,8 +19,7 @@ def gradients(result: Node, sources: Sequence[Node], upstream: Node | None = Non
         if node.dtype.is_float and not varying.isdisjoint(node.operands):
             varying.add(node)
 
-    seed = ops.constant(1, result.dtype) if upstream is None else ops.cast(upstream, result.dtype)
-    totals = {result: ops.broadcast(seed, result.shape)}
+    totals = {result: _seed(result, upstream or ops.constant(1))}
     for node in reversed(nodes):
         if node not in totals or varying.isdisjoint(node.operands):
             continue
@@ -29,3 +28,10 @@ def gradients(result: Node, sources: Sequence[Node], upstream: Node | None = Non
                 if part is not None and operand in varying:
                     totals[operand] = ops.add(totals[operand], part) if operand in totals else part
     return [totals[source] if source in totals else ops.full(source.shape, 0, source.dtype) for source in sources]
+
+
+def _seed(result: Node, upstream: Node) -> Node:
+    try:
+        return ops.broadcast(ops.cast(upstream, result.dtype), result.shape)
+    except ShapeError:
+        raise ShapeError(f"the upstream gradient, {upstream.type}, does not broadcast to {result.type}") from None

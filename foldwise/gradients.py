@@ -10,9 +10,14 @@ from foldwise.compiler.ir import Tensor
 T = TypeVar("T", bound=Tensor)
 
 
-def grad(loss: Tensor, tensors: Sequence[T]) -> list[T]:
-    """The gradient of the sum of `loss` by each of `tensors`, as tensors of the same frontend and shape."""
+def grad(loss: Tensor, tensors: Sequence[T], *, upstream: Tensor | None = None) -> list[T]:
+    """The gradient of the sum of `loss` by each of `tensors`, as tensors of the same frontend, type and shape.
+
+    With `upstream`, which broadcasts to the shape of `loss`, the sum is that of `loss * upstream`.
+    """
     if not isinstance(tensors, Sequence) or not all(isinstance(each, Tensor) for each in (loss, *tensors)):
         raise ArgumentError(f"grad needs a tensor and a list of tensors, but found {loss!r:.80} and {tensors!r:.80}")
-    nodes = gradients(loss.node, [tensor.node for tensor in tensors])
+    if not isinstance(upstream, Tensor | None):
+        raise ArgumentError(f"upstream must be a tensor, but found {upstream!r:.80}")
+    nodes = gradients(loss.node, [tensor.node for tensor in tensors], None if upstream is None else upstream.node)
     return [tensor.with_node(node) for tensor, node in zip(tensors, nodes, strict=True)]

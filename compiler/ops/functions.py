@@ -52,21 +52,30 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
 
+def _keeping_zeros(g: Node, part: Node) -> Node:
+    """`part`, which is `g` times a slope, with `0 * inf` as 0: a value that nothing depends on must not make NaNs."""
+    return ops.select(ops.apply("and", ops.apply("eq", g, 0), ops.apply("isnan", part)), 0, part)
+
+
 def _smooth(evaluate: Callable[[Array], Array], slope: Callable[[Node, Node], Node]) -> Function:
     """A transcendental function, whose derivative `slope` is given the operand and the result."""
-    return Function(1, "floats", evaluate, lambda g, y, x: [ops.mul(g, slope(x, y))], is_costly=True)
+    return Function(1, "floats", evaluate, lambda g, y, x: [_keeping_zeros(g, ops.mul(g, slope(x, y)))], is_costly=True)
 
 
 def _share(g: Node, to_first: Node) -> tuple[Node, Node]:
     return ops.select(to_first, g, 0), ops.select(to_first, 0, g)
 
 
+def _quotient_gradient(g: Node, y: Node, dividend: Node, divisor: Node) -> tuple[Node, Node]:
+    return _keeping_zeros(g, ops.div(g, divisor)), _keeping_zeros(g, ops.neg(ops.div(ops.mul(g, y), divisor)))
+
+
 def _power_gradient(g: Node, y: Node, base: Node, exponent: Node) -> tuple[Node, Node]:
     by_base = ops.mul(exponent, ops.apply("pow", base, ops.sub(exponent, 1)))
     by_exponent = ops.mul(y, ops.apply("log", base))
     return (
-        ops.select(ops.apply("eq", exponent, 0), 0, ops.mul(g, by_base)),
-        ops.select(ops.apply("eq", base, 0), 0, ops.mul(g, by_exponent)),
+        ops.select(ops.apply("eq", exponent, 0), 0, _keeping_zeros(g, ops.mul(g, by_base))),
+        ops.select(ops.apply("eq", base, 0), 0, _keeping_zeros(g, ops.mul(g, by_exponent))),
     )
 
 
@@ -82,7 +91,7 @@ FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "numbers", np.add, lambda g, y, a, b: [g, g]),
     "sub": Function(2, "numbers", np.subtract, lambda g, y, a, b: [g, ops.neg(g)]),
     "mul": Function(2, "numbers", np.multiply, lambda g, y, a, b: [ops.mul(g, b), ops.mul(g, a)]),
-    "div": Function(2, "numbers", _divide, lambda g, y, a, b: [ops.div(g, b), ops.neg(ops.div(ops.mul(g, y), b))]),
+    "div": Function(2, "numbers", _divide, _quotient_gradient),
     "rem": Function(
         2,
         "numbers",

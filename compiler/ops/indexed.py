@@ -6,7 +6,6 @@ An index below zero counts from the end, and one that is still out of range is c
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError
 from foldwise.compiler.ir import Array, DType, Node, Op, TensorType
 from foldwise.compiler.ops.elementwise import widened
-from foldwise.compiler.ops.reducing import COMBINERS, check_combiner
+from foldwise.compiler.ops.reducing import COMBINERS, check_combiner, other_factors, zeros_as_ones
 from foldwise.compiler.ops.views import axis_of, broadcast, merge_axes, narrow, replaced, reshape
 
 
@@ -101,18 +100,29 @@ class Scatter(Op):
             COMBINERS[self.function].at(result, places, updates)
         return result
 
-    def gradient(self, grad: Node, node: Node) -> Any:
+    def gradient(self, grad: Node, node: Node) -> tuple[Node, None, Node]:
         x, indices, updates = node.operands
-        picked = Gather(self.axis)(grad, indices)
+
+        def picked(values: Node) -> Node:
+            return Gather(self.axis)(values, indices)
+
+        def count(in_x: Node, in_updates: Node) -> Node:
+            return Scatter(self.axis, "add")(ops.cast(in_x, DType.i64), indices, ops.cast(in_updates, DType.i64))
+
         if self.function == "add":
-            return grad, None, picked
-        if self.function != "set":
-            return super().gradient(grad, node)
-        # Of several updates to one element, only the last is seen.
-        order = ops.iota(indices.shape, self.axis)
-        last = Gather(self.axis)(self(ops.full(x.shape, 0, DType.i64), indices, order), indices)
-        overwritten = self(grad, indices, ops.full(updates.shape, 0, grad.dtype))
-        return overwritten, None, ops.select(ops.apply("eq", last, order), picked, 0)
+            return grad, None, picked(grad)
+        if self.function == "set":  # of several updates to one element, only the last is seen
+            order = ops.iota(indices.shape, self.axis)
+            last = picked(self(ops.full(x.shape, 0, DType.i64), indices, order))
+            overwritten = self(grad, indices, ops.full(updates.shape, 0, grad.dtype))
+            return overwritten, None, ops.select(ops.apply("eq", last, order), picked(grad), 0)
+        if self.function == "mul":
+            zeros = count(ops.apply("eq", x, 0), ops.apply("eq", updates, 0))
+            product = ops.mul(grad, self(zeros_as_ones(x), indices, zeros_as_ones(updates)))
+            return other_factors(x, product, zeros), None, other_factors(updates, picked(product), picked(zeros))
+        x_wins, update_wins = ops.apply("eq", x, node), ops.apply("eq", updates, picked(node))
+        share = ops.div(grad, ops.cast(count(x_wins, update_wins), grad.dtype))
+        return ops.select(x_wins, share, 0), None, ops.select(update_wins, picked(share), 0)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -35,6 +34,16 @@ def exact(x: Array) -> Array:
     return x.astype(np.float64, copy=False) if DType.of(x.dtype).is_float else x
 
 
+def zeros_as_ones(x: Node) -> Node:
+    return ops.select(ops.apply("eq", x, 0), 1, x)
+
+
+def other_factors(x: Node, product: Node, zeros: Node) -> Node:
+    """A product without its factor `x`, from the `product` of the factors that are not 0 and the count of `zeros`."""
+    no_other_zero = ops.apply("eq", zeros, ops.cast(ops.apply("eq", x, 0), DType.i64))
+    return ops.select(no_other_zero, ops.div(product, zeros_as_ones(x)), 0)
+
+
 @dataclass(frozen=True)
 class Reduce(Op):
     """Combines the elements along `axes`, which keep a size of 1."""
@@ -58,11 +67,9 @@ class Reduce(Op):
         (x,) = node.operands
         if self.function == "add":
             return (ops.broadcast(grad, x.shape),)
-        if self.function == "mul":  # the product of the others, without dividing by a zero
-            is_zero = ops.apply("eq", x, 0)
-            zeros, nonzero = ops.cast(is_zero, DType.i64), ops.select(is_zero, 1, x)
-            no_other_zero = ops.apply("eq", Reduce("add", self.axes)(zeros), zeros)
-            return (ops.select(no_other_zero, ops.div(ops.mul(grad, self(nonzero)), nonzero), 0),)
+        if self.function == "mul":
+            zeros = Reduce("add", self.axes)(ops.cast(ops.apply("eq", x, 0), DType.i64))
+            return (other_factors(x, ops.mul(grad, self(zeros_as_ones(x))), zeros),)
         winners = ops.cast(ops.apply("eq", x, node), x.dtype)  # ties share the gradient
         return (ops.mul(winners, ops.div(grad, Reduce("add", self.axes)(winners))),)
 
@@ -84,10 +91,23 @@ class Scan(Op):
         wide = exact(x)
         return np.asarray(COMBINERS[self.function].accumulate(wide, self.axis, wide.dtype), x.dtype)
 
-    def gradient(self, grad: Node, node: Node) -> Any:
-        if self.function != "add":
-            return super().gradient(grad, node)
-        return (ops.flip(self(ops.flip(grad, self.axis)), self.axis),)
+    def gradient(self, grad: Node, node: Node) -> tuple[Node]:
+        (x,), running_sum = node.operands, Scan("add", self.axis)
+
+        def sum_from_here(values: Node) -> Node:
+            return ops.flip(running_sum(ops.flip(values, self.axis)), self.axis)
+
+        if self.function == "add":
+            return (sum_from_here(grad),)
+        if self.function == "mul":  # the first zero counts as 1, and nothing after it has any effect
+            is_zero = ops.apply("eq", x, 0)
+            is_first_zero = ops.apply("and", is_zero, ops.apply("eq", running_sum(ops.cast(is_zero, DType.i64)), 1))
+            at_first_zero = sum_from_here(ops.mul(grad, self(ops.select(is_first_zero, 1, x))))
+            elsewhere = ops.div(sum_from_here(ops.mul(grad, node)), zeros_as_ones(x))
+            return (ops.select(is_first_zero, at_first_zero, elsewhere),)
+        records = ops.select(ops.apply("eq", x, node), ops.iota(x.shape, self.axis), 0)
+        latest_record = Scan("max", self.axis)(records)
+        return (ops.scatter(ops.full(x.shape, 0, x.dtype), latest_record, grad, self.axis, "add"),)
 
 
 @dataclass(frozen=True)
