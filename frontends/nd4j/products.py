@@ -76,6 +76,7 @@ def matmul_bp(
 
 
 def _product(x: Node, y: Node, trans_x: bool, trans_y: bool, trans_z: bool) -> Node:
+    _check_flags(trans_x=trans_x, trans_y=trans_y, trans_z=trans_z)
     _check_ranks(x, y)
     a, b = _transposed(x, trans_x), _transposed(y, trans_y)
     columns, rows = a.shape[-1], b.shape[-min(b.rank, 2)]
@@ -87,6 +88,12 @@ def _product(x: Node, y: Node, trans_x: bool, trans_y: bool, trans_z: bool) -> N
     if trans_z and min(x.rank, y.rank) > 1:  # T(a @ b) is T(b) @ T(a), which is written in the order it is stored
         return ops.matmul(_transposed(y, not trans_y), _transposed(x, not trans_x))
     return ops.matmul(a, b)
+
+
+def _check_flags(**flags: object) -> None:
+    for role, flag in flags.items():
+        if not isinstance(flag, numbers.Integral | np.bool_) or flag not in (0, 1):
+            raise ArgumentError(f"{role} must be True or False, but found {flag!r:.80}")
 
 
 def _check_ranks(x: Node, y: Node) -> None:
