@@ -1,5 +1,6 @@
 """The builder: its sources, `build`, and each family of operators."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError
-from foldwise.compiler.ir import DType, Graph, graph_of
+from foldwise.compiler.ir import DType, Graph, Node, graph_of
 from foldwise.frontends.webnn import checks
 from foldwise.frontends.webnn.activations import Activations
 from foldwise.frontends.webnn.convolution import Convolution
@@ -56,12 +57,17 @@ class GraphBuilder(
         return Operand(node, self)
 
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Operand:
-        """Without `dtype`, a NumPy array keeps its type, and Python's numbers are float32, int32 or uint8."""
-        if dtype is None and not isinstance(values, np.ndarray | np.generic):
-            inferred = ops.constant(values).dtype
-            dtype = _DEFAULT_TYPES.get(inferred, inferred).numpy
-        node = ops.constant(values, None if dtype is None else checks.data_type(dtype))
-        checks.data_type(node.dtype.value)
+        """Without `dtype`, a NumPy array keeps its type, and Python's numbers are float32, int32 or uint8.
+
+        An integer `dtype` truncates and saturates a single number, but must hold every value of an array.
+        """
+        if dtype is not None and isinstance(values, numbers.Real):
+            values = checks.element("a constant", values, checks.data_type(dtype))
+        given = ops.constant(values)
+        if dtype is None:
+            is_typed = isinstance(values, np.ndarray | np.generic)
+            dtype = (given.dtype if is_typed else _DEFAULT_TYPES.get(given.dtype, given.dtype)).value
+        node = _converted(given, checks.data_type(dtype))
         check_shape("a constant", node.shape)
         return Operand(node, self)
 
@@ -86,3 +92,12 @@ class GraphBuilder(
                 if not name.startswith("_") and known.replace("_", "") == name.replace("_", "").lower():
                     return getattr(self, known)
             raise AttributeError(f"GraphBuilder has no operator {name!r}", name=name, obj=self)
+
+
+def _converted(constant: Node, dtype: DType) -> Node:
+    values = constant.op.evaluate()
+    with np.errstate(invalid="ignore"):
+        converted = ops.constant(values, dtype)
+    if dtype.is_integer and (changed := values[converted.op.evaluate() != values]).size:
+        raise ArgumentError(f"a constant of type {dtype.value} cannot hold the value {changed[0]}")
+    return converted

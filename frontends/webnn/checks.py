@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -98,7 +97,7 @@ def axes(x: Node, values: object, count: int | None = None) -> Shape:
 
 
 def real(role: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or not -sys.float_info.max <= value <= sys.float_info.max:
+    if not isinstance(value, numbers.Real) or not math.isfinite(_double(value)):
         raise ArgumentError(f"{role} must be a finite number, but is {value!r}")
     return float(value)
 
@@ -108,16 +107,29 @@ def element(role: str, value: object, dtype: DType) -> Scalar:
     if not isinstance(value, numbers.Real):
         raise ArgumentError(f"{role} must be a number, but is {value!r}")
     if dtype.is_float:
-        return float(value)
+        return _double(value)
     number = int(value) if isinstance(value, numbers.Integral) else float(value)
     low, high = dtype.limits
-    return 0 if math.isnan(number) else int(min(max(number, low), high))
+    return 0 if math.isnan(_double(value)) else int(min(max(number, low), high))
+
+
+def flag(role: str, value: object) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise ArgumentError(f"{role} must be True or False, but is {value!r}")
+    return bool(value)
 
 
 def choice(role: str, value: object, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{role} must be {_either(map(repr, allowed))}, but is {value!r}")
     return value
+
+
+def _double(value: numbers.Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
 
 
 def _either(names: Iterable[str]) -> str:

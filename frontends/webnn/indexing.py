@@ -35,7 +35,7 @@ class Indexing:
 
     @operator
     def triangular(self, input: Operand, *, upper: bool = True, diagonal: int = 0) -> Node:
-        diagonal = checks.whole("diagonal", diagonal, -(2**31))
+        upper, diagonal = checks.flag("upper", upper), checks.whole("diagonal", diagonal, -(2**31))
         return indexing.triangular(checks.tensor("input", input), upper=upper, diagonal=diagonal)
 
 

@@ -34,6 +34,7 @@ class Products:
         left = checks.tensor("a", a, FLOATS, rank=2)
         right = checks.tensor("b, like a,", b, [left.dtype], rank=2)
         alpha, beta = checks.real("alpha", alpha), checks.real("beta", beta)
+        a_transpose, b_transpose = checks.flag("a_transpose", a_transpose), checks.flag("b_transpose", b_transpose)
         result = _scaled(_product(left, right, a_transpose, b_transpose), alpha)
         if c is not None:
             addend = widen(checks.tensor("c, like a,", c, [left.dtype]))

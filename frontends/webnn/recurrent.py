@@ -64,7 +64,7 @@ class Recurrent:
     ) -> Node:
         way = _single_step(input, hidden_size)
         cell = way.gru((weight, recurrent_weight, bias, recurrent_bias), activations, layout, reset_after)
-        _, (hidden,) = way.run(cell, hidden_state=hidden_state)
+        (hidden,) = way.step(cell, hidden_state=hidden_state)
         return hidden
 
     @operator
@@ -112,8 +112,7 @@ class Recurrent:
         """The next hidden state and cell state."""
         way = _single_step(input, hidden_size)
         cell = way.lstm((weight, recurrent_weight, bias, recurrent_bias), activations, layout, peephole_weight)
-        _, state = way.run(cell, hidden_state=hidden_state, cell_state=cell_state)
-        return state
+        return way.step(cell, hidden_state=hidden_state, cell_state=cell_state)
 
 
 @dataclass(frozen=True)
@@ -128,6 +127,7 @@ class _Direction:
 
     def gru(self, weights: _Weights, activations: Sequence[str], layout: str, reset_after: bool) -> Cell:
         layout = checks.choice("layout", layout, ["zrn", "rzn"])
+        reset_after = checks.flag("reset_after", reset_after)
         return GRU(*self._weights(len(layout), weights), _activations(activations, 2), layout, reset_after)
 
     def lstm(self, weights: _Weights, activations: Sequence[str], layout: str, peephole: Operand | None) -> Cell:
@@ -139,6 +139,11 @@ class _Direction:
     def run(self, cell: Cell, **states: Operand | None) -> _Run:
         initial = [self._optional(role, state, self.x.shape[1], self.hidden) for role, state in states.items()]
         return recurrent.run(cell, self.x, initial, reverse=self.backwards)
+
+    def step(self, cell: Cell, **states: Operand) -> list[Node]:
+        current = [self._parameter(role, state, self.x.shape[1], self.hidden) for role, state in states.items()]
+        _, following = recurrent.run(cell, self.x, current)
+        return following
 
     def _weights(self, gates: int, weights: _Weights) -> tuple[Node, Node, Node | None, Node | None]:
         (weight, recurrent_weight, bias, recurrent_bias), rows = weights, gates * self.hidden
@@ -179,4 +184,4 @@ def _activations(names: Sequence[str], count: int) -> list[Activation]:
 def _joined(runs: Sequence[_Run], return_sequence: bool) -> list[Node]:
     sequences, states = zip(*runs, strict=True)
     last = [ops.stack(directions, 0) for directions in zip(*states, strict=True)]
-    return [*last, ops.stack(sequences, 1)] if return_sequence else last
+    return [*last, ops.stack(sequences, 1)] if checks.flag("return_sequence", return_sequence) else last

@@ -72,15 +72,16 @@ class Reductions:
     @operator
     def cumulative_sum(self, input: Operand, axis: int, *, exclusive: bool = False, reversed: bool = False) -> Node:
         x = checks.tensor("input", input, SUMMABLE)
-        return reductions.cumulative("add", x, checks.axis(x, axis), exclusive=exclusive, reverse=reversed)
+        exclusive, reverse = checks.flag("exclusive", exclusive), checks.flag("reversed", reversed)
+        return reductions.cumulative("add", x, checks.axis(x, axis), exclusive=exclusive, reverse=reverse)
 
 
 def _reduce(function: Callable[..., Node], input: Operand, allowed: Sequence[DType], axes: Axes, keep: bool) -> Node:
     x = checks.tensor("input", input, allowed)
-    return function(x, checks.axes(x, axes), keep=keep)
+    return function(x, checks.axes(x, axes), keep=checks.flag("keep_dimensions", keep))
 
 
 def _search(function: str, input: Operand, axis: int, keep: bool, data_type: DTypeLike) -> Node:
     x = checks.tensor("input", input)
-    indices = arg_extreme(function, x, checks.axis(x, axis), keep=keep)
+    indices = arg_extreme(function, x, checks.axis(x, axis), keep=checks.flag("keep_dimensions", keep))
     return ops.cast(indices, checks.data_type(data_type, [DType.i32, DType.i64]))

@@ -11,6 +11,7 @@ from foldwise.compiler.nn import padding
 from foldwise.frontends.webnn import checks
 from foldwise.frontends.webnn.operand import Operand, operator
 
+_MOST_TENSORS = 8192
 _PADDING_MODES: dict[str, padding.Mode] = {
     "constant": "constant",
     "edge": "edge",
@@ -69,10 +70,12 @@ class Shapes:
         length = x.shape[checks.axis(x, axis)]
         if isinstance(splits, numbers.Integral):
             count = checks.whole("splits", splits, 1)
+            _check_count("splits", count)
             if length % count:
                 raise ShapeError(f"axis {axis} of {x.type} does not make {count} equal parts")
             splits = [length // count] * count
         sizes = checks.wholes("splits", splits, minimum=1)
+        _check_count("splits", len(sizes))
         if sum(sizes) != length:
             raise ShapeError(f"splits {list(sizes)} add up to {sum(sizes)}, but axis {axis} of {x.type} has {length}")
         ends = itertools.accumulate(sizes)
@@ -81,8 +84,7 @@ class Shapes:
     @operator
     def concat(self, inputs: Sequence[Operand], axis: int) -> Node:
         parts = [checks.tensor("each input", part) for part in checks.listed("inputs", inputs)]
-        if not parts:
-            raise ShapeError("inputs is empty, but needs at least one operand")
+        _check_count("inputs", len(parts))
         return ops.concat(parts, checks.axis(parts[0], axis))
 
     @operator
@@ -104,3 +106,8 @@ class Shapes:
             if mode == "reflection" and max(pair) >= size:
                 raise ShapeError(f"axis {axis} of {x.type} can reflect {size} - 1 elements at most, not {max(pair)}")
         return padding.pad(x, widths, method, checks.element("value", value, x.dtype))
+
+
+def _check_count(role: str, count: int) -> None:
+    if not 1 <= count <= _MOST_TENSORS:
+        raise ShapeError(f"{role} must stand for 1 to {_MOST_TENSORS} operands, but stands for {count}")
