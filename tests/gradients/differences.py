@@ -1,24 +1,26 @@
 """Gradients by finite differences, which are the oracle of every gradient test."""
 
+from functools import partial
+
 import numpy as np
 
 import foldwise as fw
+from foldwise.compiler import ops
+from foldwise.compiler.ir import DType
 from tests.support import random
 
-_STEP = 1e-6
 
-
-def central_differences(function, arrays):
+def central_differences(function, arrays, step=1e-6):
     """The gradient of the scalar `function(*arrays)` by each array, one element at a time, in f64."""
     arrays = [np.array(array, np.float64) for array in arrays]
     gradients = [np.zeros_like(array) for array in arrays]
     for array, gradient in zip(arrays, gradients, strict=True):
         for index in np.ndindex(array.shape):
             centre = array[index]
-            array[index] = centre + _STEP
+            array[index] = centre + step
             above = function(*arrays)
-            array[index] = centre - _STEP
-            gradient[index] = (above - function(*arrays)) / (2 * _STEP)
+            array[index] = centre - step
+            gradient[index] = (above - function(*arrays)) / (2 * step)
             array[index] = centre
     return gradients
 
@@ -47,3 +49,16 @@ def check_gradients(build, arrays, target):
     for name, got, want in zip(arrays, found, central_differences(loss, arrays.values()), strict=True):
         assert (got.dtype, got.shape) == (np.float32, want.shape)
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5 * max(1, np.abs(want).max(initial=0)), err_msg=name)
+
+
+def core_graph(function, arrays, dtype):
+    inputs = [ops.input(f"x{n}", array.shape, DType.of(dtype)) for n, array in enumerate(arrays)]
+    result = function(*inputs)
+    upstream = ops.input("upstream", result.shape, result.dtype)
+    return fw.Tensor(result), [fw.Tensor(node) for node in inputs], fw.Tensor(upstream)
+
+
+def check_core_gradients(function, arrays, target):
+    """`check_gradients` for a function of IR nodes."""
+    named = {f"x{n}": array.astype(np.float32) for n, array in enumerate(arrays)}
+    check_gradients(partial(core_graph, function, arrays), named, target)

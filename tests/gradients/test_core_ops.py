@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-import foldwise as fw
 from foldwise.compiler import ops
 from foldwise.compiler.ir import DType, Op, reachable
 from foldwise.compiler.ops import FUNCTIONS, Window
 from foldwise.compiler.ops.reducing import COMBINERS
-from tests.gradients.differences import check_gradients
+from tests.gradients.differences import check_core_gradients, core_graph
 from tests.support import random
 
 X, Y = random(3, 5), random(3, 5, seed=1)
@@ -76,22 +75,14 @@ CASES = {
 NOT_DIFFERENTIATED = {ops.Conv, ops.Attention}  # only passes make them, and gradients are taken before any pass
 
 
-def graph(function, arrays, dtype):
-    inputs = [ops.input(f"x{n}", array.shape, DType.of(dtype)) for n, array in enumerate(arrays)]
-    result = function(*inputs)
-    upstream = ops.input("upstream", result.shape, result.dtype)
-    return fw.Tensor(result), [fw.Tensor(node) for node in inputs], fw.Tensor(upstream)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_gradient_matches_finite_differences(name, target):
     function, *arrays = CASES[name]
-    named = {f"x{n}": array.astype(np.float32) for n, array in enumerate(arrays)}
-    check_gradients(partial(graph, function, arrays), named, target)
+    check_core_gradients(function, arrays, target)
 
 
 def test_every_core_op_has_a_case():
-    results = [graph(function, arrays, "float32")[0].node for function, *arrays in CASES.values()]
+    results = [core_graph(function, arrays, "float32")[0].node for function, *arrays in CASES.values()]
     covered = {type(node.op) for node in reachable(results)}
     exported = (getattr(ops, name) for name in ops.__all__)
     core = {
