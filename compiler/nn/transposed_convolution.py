@@ -24,6 +24,7 @@ class _Phases:
     taps: list[list[int]]  # for each phase, the tap at each lag
     lags: tuple[int, ...]
     rounds: int  # the count of `q`
+    skipped: int  # the rounds before the first `q`, which hold only padding
 
 
 def conv_transpose(
@@ -44,8 +45,9 @@ def conv_transpose(
         return ops.concat([joined([*chosen, run]) for run in runs[len(chosen)]], 3 + 2 * len(chosen))
 
     result = joined([])
-    for axis, (window, size) in enumerate(zip(windows, sizes, strict=True), 2):
-        result = ops.narrow(ops.merge_axes(result, axis, 2), axis, window.padding[0], size)
+    for axis, (window, size, (run, *_)) in enumerate(zip(windows, sizes, runs, strict=True), 2):
+        start = window.padding[0] - run.skipped * window.stride
+        result = ops.narrow(ops.merge_axes(result, axis, 2), axis, start, size)
     return result
 
 
@@ -55,8 +57,15 @@ def _phases(window: Window, length: int) -> list[_Phases]:
     for tap in reversed(range(window.size)):
         if (phase := tap * window.dilation % window.stride) < len(taps):
             taps[phase].append(tap)
-    runs = itertools.groupby(taps, lambda phase: tuple(tap * window.dilation // window.stride for tap in phase))
-    return [_Phases(list(run), lags, -(-length // window.stride)) for lags, run in runs]
+    # Skipping shortens every lag. The longest of each phase is its convolution's padding, so must not pass zero.
+    longest = [phase[0] * window.dilation for phase in taps if phase]
+    skipped = min(window.padding[0], *longest) // window.stride
+
+    def lags_of(phase: list[int]) -> tuple[int, ...]:
+        return tuple(tap * window.dilation // window.stride - skipped for tap in phase)
+
+    rounds = -(-length // window.stride) - skipped
+    return [_Phases(list(run), lags, rounds, skipped) for lags, run in itertools.groupby(taps, lags_of)]
 
 
 def _convolve_phases(x: Node, weights: Node, groups: int, runs: list[_Phases]) -> Node:
