@@ -23,13 +23,15 @@ _RUNNER_OPTIONS = ("rtol", "atol")
 class BackendRep(base.BackendRep):
     """A compiled model."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, output_names: Sequence[str]) -> None:
         self.model = model
-        self._outputs = base.namedtupledict("Outputs", model.output_names)
+        self._output_names = output_names  # as the file lists them, which may be with repeats
+        self._outputs = base.namedtupledict("Outputs", output_names)
 
     def run(self, inputs: Any, **unused: Any) -> tuple[Any, ...]:
         """Inputs are a list, a dict by name or a single array. Outputs are indexed by position or by name."""
-        return self._outputs(*self.model.run(_named(self.model.input_names, inputs)).values())
+        outputs = self.model.run(_named(self.model.input_names, inputs))
+        return self._outputs(*(outputs[name] for name in self._output_names))
 
 
 class Backend(base.Backend):
@@ -52,7 +54,7 @@ class Backend(base.Backend):
             raise ArgumentError(f'the device must be "CPU", but is {device!r}', hint="choose any other with target=")
         options = {name: value for name, value in options.items() if name not in _RUNNER_OPTIONS}
         source = load(model, options.pop("dims", None))
-        return BackendRep(compile(source, **options))
+        return BackendRep(compile(source, **options), [each.name for each in model.graph.output])
 
     @classmethod
     def run_node(

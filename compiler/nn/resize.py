@@ -59,7 +59,7 @@ def resize(
     exclude_outside: bool = False,
 ) -> Node:
     """`x` resampled to `shape`. `scales`, one for each axis, replace the ratios of the sizes in placing the outputs."""
-    if len(shape) != x.rank or min(shape, default=0) < 0 or (x.size == 0 and math.prod(shape)):
+    if len(shape) != x.rank or min(shape, default=0) < 0 or (x.size == 0 and 0 not in shape):
         raise ShapeError(f"cannot resize {x.type} to {list(shape)}")
     if x.type.with_shape(shape).size == 0:
         return ops.full(tuple(shape), 0, x.dtype)

@@ -10,7 +10,7 @@ from onnx import GraphProto
 from onnx.defs import OpSchema
 
 from foldwise.compiler.errors import FormatError, ShapeError
-from foldwise.compiler.ir import Array, Node
+from foldwise.compiler.ir import Array, DType, Node
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Context(ABC):
     @abstractmethod
     def value(self, node: Node) -> Array:
         """The elements of `node`, now. Any inputs that they depend on become part of what the graph is built for."""
+
+    @abstractmethod
+    def cast(self, x: Node, dtype: DType) -> Node:
+        """A cast that the model states. Any other to a 16-bit float is dropped, unless it makes an output."""
 
     @abstractmethod
     def run(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
@@ -98,12 +102,13 @@ class Converter:
     limits: str
 
 
+OLDEST_OPSET = 7
 CONVERTERS: dict[str, Converter] = {}
 
 F = TypeVar("F", bound=Callable[..., Value | Sequence[Value]])
 
 
-def converts(*op_types: str, since: int = 7, limits: str = "") -> Callable[[F], F]:
+def converts(*op_types: str, since: int = OLDEST_OPSET, limits: str = "") -> Callable[[F], F]:
     """Register a converter. `limits` is what the documentation says of it."""
 
     def register(convert: F) -> F:

@@ -10,13 +10,14 @@ from onnx.defs import OpSchema
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
 from foldwise.compiler.interpreter import evaluate
-from foldwise.compiler.ir import Array, Constant, Graph, Input, Node, TensorType, reachable
+from foldwise.compiler.ir import Array, Constant, DType, Graph, Input, Node, TensorType, reachable
 from foldwise.compiler.location import located
 from foldwise.compiler.runtime.arguments import conform
 from foldwise.frontends.onnx import schemas
 from foldwise.frontends.onnx.call import Call, Context, TensorList, Value
 from foldwise.frontends.onnx.operators import CONVERTERS
 from foldwise.frontends.onnx.reading import StoredModel, node_label, read_attribute, read_initializers, read_opsets
+from foldwise.frontends.onnx.rounding import round_once
 from foldwise.frontends.onnx.support import describe_op, supported_schema
 
 # Enough for any arithmetic on shapes. Larger constants are left to the compiler, so weights keep their names.
@@ -60,7 +61,7 @@ def import_graph(model: StoredModel, types: Mapping[str, TensorType], arguments:
             if isinstance(value, TensorList):
                 raise UnsupportedError(f"output {output.name!r} is a sequence; only tensors are supported")
             outputs[str(output.name)] = value
-        return Graph(outputs, list(inputs.values()))
+        return Graph(round_once(outputs, scope.stated_casts), list(inputs.values()))
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,12 @@ class Scope(Context):
     prefix: str
     # Nodes of a body that ONNX defines are not in the user's file, so they all get the location of the op.
     location: str | None = None
+    stated_casts: set[Node] = field(default_factory=set)  # shared by all scopes of a model
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        if (result := ops.cast(x, dtype)) is not x:
+            self.stated_casts.add(result)
+        return result
 
     def value(self, node: Node) -> Array:
         given = {each: self.arguments.value_of(each.op) for each in reachable([node]) if isinstance(each.op, Input)}
@@ -122,9 +129,7 @@ class Scope(Context):
         attributes = schemas.default_attributes(schema) | attributes
         if node.op_type in CONVERTERS:
             return self._apply(schema, operands, attributes, len(node.output))
-        names = ["" if operand is None else name for name, operand in zip(node.input, operands, strict=True)]
-        bound = NodeProto(op_type=node.op_type, input=names, output=node.output, attribute=attributes.values())
-        body = schemas.function_body(schema, self.opsets[""], bound, operands)
+        body = schemas.function_body(schema, self.opsets[""], attributes, operands, node.output)
         return replace(self, location=location)._inline(body, operands, attributes)
 
     def _attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
@@ -159,7 +164,7 @@ class Scope(Context):
         decoded = {name: read_attribute(each, self.model.folder) for name, each in attributes.items()}
         try:
             result = CONVERTERS[schema.name].convert(Call(schema, operands, decoded, outputs, self), *operands)
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
             # Converters check what users get wrong; this is for lengths and ranks that only a damaged file has.
             found = [operand.type if isinstance(operand, Node) else operand for operand in operands]
             raise ShapeError(f"{schema.name} cannot take the inputs {found} with these attributes: {error}") from error

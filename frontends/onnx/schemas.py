@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
@@ -20,7 +21,7 @@ def default_attributes(schema: OpSchema) -> dict[str, AttributeProto]:
 
 
 def check_attributes(schema: OpSchema, attributes: Mapping[str, AttributeProto]) -> None:
-    declared = schema.attributes
+    declared: Mapping[str, Any] = schema.attributes
     for name, attribute in attributes.items():
         if name not in declared:
             raise FormatError(f"{schema.name} of opset {schema.since_version} has no attribute {name!r}")
@@ -50,22 +51,39 @@ def _formal_inputs(schema: OpSchema) -> list[tuple[str, bool, set[str]]]:
     ]
 
 
-def function_body(schema: OpSchema, opset: int, node: NodeProto, operands: Sequence[Value | None]) -> FunctionProto:
-    """The function that defines the op, which may depend on the node's attributes and its operands' types."""
-    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-    versions = [*fixed, *dependent]
+def function_body(
+    schema: Any,  # an `OpSchema`, whose stubs lack the methods for bodies
+    opset: int,
+    attributes: Mapping[str, AttributeProto],
+    operands: Sequence[Value | None],
+    outputs: Sequence[str],
+) -> FunctionProto:
+    """The function that defines the op. It may depend on attributes, on operands' types and on what is left out."""
+    versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
     version = max((each for each in versions if each <= opset), default=min(versions, default=opset))
-    if version in fixed:
-        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-    else:
-        types = [_type_of(operand).SerializeToString() for operand in operands]
-        try:
-            body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)  # type: ignore[attr-defined]
-        except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
-            raise FormatError(f"{schema.name} is not defined for these inputs and attributes: {error}") from None
+    if version in schema.function_opset_versions:
+        return _parsed(schema.get_function_with_opset_version(version))
+    node = NodeProto(
+        op_type=schema.name,
+        input=[f"input{position}" if operand else "" for position, operand in enumerate(operands)],
+        output=[f"output{position}" if name else "" for position, name in enumerate(outputs)],
+        attribute=attributes.values(),
+    )
+    types = [_type_of(operand).SerializeToString() for operand in operands]
+    undefined = f"{schema.name} is not defined for these inputs and attributes"
+    try:
+        body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
+        raise FormatError(f"{undefined}: {error}") from None
     if not body:
-        raise FormatError(f"{schema.name} is not defined for these inputs and attributes")
-    return FunctionProto.FromString(body)
+        raise FormatError(undefined)
+    return _parsed(body)
+
+
+def _parsed(body: bytes) -> FunctionProto:
+    function = FunctionProto()
+    function.ParseFromString(body)
+    return function
 
 
 def _type_of(operand: Value | None) -> TypeProto:
@@ -74,6 +92,6 @@ def _type_of(operand: Value | None) -> TypeProto:
             code = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype.numpy)
             return onnx.helper.make_tensor_type_proto(code, operand.shape)
         case TensorList(items):
-            code = _type_of(next(iter(items), None)).tensor_type.elem_type
-            return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(code, None))
+            element = _type_of(next(iter(items), None)).tensor_type.elem_type
+            return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(element, None))
     return TypeProto()

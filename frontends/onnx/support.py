@@ -22,7 +22,6 @@ INLINED = (
     "CausalConvWithState",
     "CenterCropPad",
     "DynamicQuantizeLinear",
-    "FlexAttention",
     "GeGLU",
     "GroupedMatMul",
     "HammingWindow",

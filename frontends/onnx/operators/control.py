@@ -10,7 +10,7 @@ from foldwise.frontends.onnx.call import Call, TensorList, Value, converts
 from foldwise.frontends.onnx.operators.shapes import split_into
 
 _MOST_ITERATIONS = 4096
-_STATIC = "the condition is a constant or an input"
+_STATIC = "the condition must be known at import"
 
 
 @converts("If", limits=_STATIC)

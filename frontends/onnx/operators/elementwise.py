@@ -8,13 +8,15 @@ from foldwise.compiler import ops
 from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.ir import DType, Node
 from foldwise.compiler.nn import activations
+from foldwise.compiler.nn.normalization import log_partition
 from foldwise.compiler.nn.precision import in_f32, widen
+from foldwise.frontends.onnx import idioms
 from foldwise.frontends.onnx.call import Call, Value, converts
 from foldwise.frontends.onnx.reading import read_dtype
 
 _SAME_NAME = (
     *("Abs", "Acos", "Acosh", "Add", "And", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Div", "Erf"),
-    *("Exp", "Expm1", "Floor", "IsNaN", "Log", "Log1p", "Mul", "Neg", "Not", "Or", "Round", "Sign", "Sin", "Sinh"),
+    *("Exp", "Expm1", "Floor", "IsNaN", "Log1p", "Mul", "Neg", "Not", "Or", "Round", "Sign", "Sin", "Sinh"),
     *("Sqrt", "Sub", "Tan", "Tanh", "Xor"),
 )
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAME} | {
@@ -32,6 +34,12 @@ _FUNCTIONS = {name: name.lower() for name in _SAME_NAME} | {
 @converts(*_FUNCTIONS)
 def function(call: Call, *operands: Node) -> Node:
     return ops.apply(_FUNCTIONS[call.schema.name], *operands)
+
+
+@converts("Log")
+def logarithm(call: Call, x: Node) -> Node:
+    parts = idioms.softmax_denominator(x)
+    return log_partition(*parts) if parts else ops.apply("log", x)
 
 
 @converts("Greater", "GreaterOrEqual")
@@ -95,12 +103,12 @@ def clip(call: Call, x: Node, low: Node | None = None, high: Node | None = None)
 
 @converts("Cast")
 def cast(call: Call, x: Node) -> Node:
-    return ops.cast(x, read_dtype(call["to"]))
+    return call.context.cast(x, read_dtype(call["to"]))
 
 
 @converts("CastLike")
 def cast_like(call: Call, x: Node, like: Node) -> Node:
-    return ops.cast(x, like.dtype)
+    return call.context.cast(x, like.dtype)
 
 
 @converts("Identity")

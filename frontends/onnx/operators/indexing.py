@@ -64,7 +64,7 @@ def tensor_scatter(call: Call, cache: Node, update: Node, starts: Node | None = 
     return ops.scatter(cache, places, update, axis)
 
 
-@converts("Compress", limits="the condition is a constant or an input")
+@converts("Compress", limits="the condition must be known at import")
 def compress(call: Call, x: Node, condition: Node) -> Node:
     kept = np.flatnonzero(call.context.value(condition))
     if "axis" not in call.attributes:

@@ -2,10 +2,11 @@
 
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError
-from foldwise.compiler.ir import Node
+from foldwise.compiler.ir import Constant, Node
 from foldwise.compiler.nn import normalization, reductions
 from foldwise.compiler.nn.precision import widen
 from foldwise.compiler.nn.search import arg_extreme
+from foldwise.frontends.onnx import idioms
 from foldwise.frontends.onnx.call import Call, converts
 from foldwise.frontends.onnx.operators.shapes import as_matrix
 from foldwise.frontends.onnx.reading import read_dtype
@@ -74,36 +75,28 @@ def batch_norm(call: Call, x: Node, scale: Node, bias: Node, mean: Node, varianc
 
 @converts("InstanceNormalization")
 def instance_norm(call: Call, x: Node, scale: Node, bias: Node) -> Node:
-    groups, source = x.type.extent(1), _before_grouping(x)
-    return _norm_with_group_parameters(call, source, groups, scale, bias, x.shape)
-
-
-def _before_grouping(x: Node) -> Node:
-    """PyTorch writes group norm as instance norm of `[batch, groups, -1]`. The tensor before that shows the channels."""
-    source = x
-    while isinstance(source.op, ops.Reshape):
-        source = source.operands[0]
-        if source.rank > 2 and source.shape[0] == x.shape[0] and x.size and source.shape[1] % x.shape[1] == 0:
-            return source
-    return x
-
-
-def _norm_with_group_parameters(
-    call: Call, x: Node, groups: int, scale: Node, bias: Node, shape: tuple[int, ...]
-) -> Node:
-    if not scale.shape == bias.shape == (groups,):
-        raise ShapeError(f"the norm needs {groups} scales and biases, but found {scale.type} and {bias.type}")
-    y = normalization.group_norm(widen(x), groups, call["epsilon"])
-    scale, bias = (ops.repeat(each, [x.shape[1] // groups]) for each in (scale, bias))
-    return ops.reshape(ops.cast(normalization.scale_and_shift(y, scale, bias, [1]), x.dtype), shape)
+    groups = x.type.extent(1)
+    return ops.reshape(_group_norm(call, idioms.before_grouping(x), groups, scale, bias, groups), x.shape)
 
 
 @converts("GroupNormalization")
 def group_norm(call: Call, x: Node, scale: Node, bias: Node) -> Node:
-    if call.version < 21:
-        return _norm_with_group_parameters(call, x, call["num_groups"], scale, bias, x.shape)
-    y = normalization.group_norm(widen(x), call["num_groups"], call["epsilon"])
-    return ops.cast(normalization.scale_and_shift(y, scale, bias, [1]), x.dtype)
+    groups = call["num_groups"]
+    return _group_norm(call, x, groups, scale, bias, groups if call.version < 21 else x.type.extent(1))
+
+
+def _group_norm(call: Call, x: Node, groups: int, scale: Node, bias: Node, parameter_count: int) -> Node:
+    """There is a scale and a bias for each group, or for each channel."""
+    if not scale.shape == bias.shape == (parameter_count,):
+        raise ShapeError(f"the norm needs {parameter_count} scales and biases, but found {scale.type} and {bias.type}")
+
+    def per_channel(parameter: Node, neutral: int) -> Node | None:
+        if isinstance(parameter.op, Constant) and (parameter.op.array == neutral).all():
+            return None
+        return ops.repeat(parameter, [x.shape[1] // parameter_count])
+
+    y = normalization.group_norm(widen(x), groups, call["epsilon"])
+    return ops.cast(normalization.scale_and_shift(y, per_channel(scale, 1), per_channel(bias, 0), [1]), x.dtype)
 
 
 @converts("LpNormalization")

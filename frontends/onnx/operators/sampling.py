@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from foldwise.compiler import ops
-from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.errors import ShapeError, UnsupportedError
 from foldwise.compiler.ir import DType, Node
 from foldwise.compiler.nn import resize
 from foldwise.compiler.nn.activations import clamp
@@ -19,7 +19,7 @@ from foldwise.frontends.onnx.operators.shapes import distinct_axes
 _COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 
-@converts("Resize", since=11, limits="not tf_half_pixel_for_nn")
+@converts("Resize", since=11, limits="not `tf_half_pixel_for_nn`")
 def resize_image(call: Call, x: Node, *unused: Node | None) -> Node:
     axes = distinct_axes(call.get("axes", range(x.rank)), x.rank)
     shape, scales = _output_size(call, x, axes)
@@ -29,6 +29,8 @@ def resize_image(call: Call, x: Node, *unused: Node | None) -> Node:
             method = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
         case mode:
             method = resize.LINEAR if mode == "linear" else resize.cubic(call["cubic_coeff_a"])
+    if call["coordinate_transformation_mode"] == "tf_half_pixel_for_nn":
+        raise UnsupportedError("Resize with tf_half_pixel_for_nn, which opset 13 removed, is not supported")
     coordinates = call.choice("coordinate_transformation_mode", *_COORDINATES, "tf_crop_and_resize")
     if coordinates == "tf_crop_and_resize":
         return _crop_and_resize(call, x, axes, shape, method)
@@ -55,7 +57,7 @@ def _output_size(call: Call, x: Node, axes: Sequence[int]) -> tuple[list[int], l
             factors, sizes = [common] * len(axes), [math.floor(common * length + 0.5) for length in lengths]
     else:
         # In f32, as the scales are: 0.7 is a little less than 7 / 10, yet 10 elements are to become 7.
-        factors, sizes = given, np.floor(np.float32(given) * np.float32(lengths)).astype(np.int64).tolist()
+        factors, sizes = given, np.floor(np.multiply(given, lengths, dtype=np.float32)).astype(np.int64).tolist()
     shape, scales = list(x.shape), [1.0] * x.rank
     for axis, size, factor in zip(axes, sizes, factors, strict=True):
         shape[axis], scales[axis] = size, factor

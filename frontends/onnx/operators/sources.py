@@ -61,6 +61,6 @@ def eye_like(call: Call, x: Node) -> Node:
     return ops.cast(on_diagonal, read_dtype(call["dtype"]) if "dtype" in call.attributes else x.dtype)
 
 
-@converts("NonZero", limits="of a constant or a vector input")
+@converts("NonZero", limits="the operand must be known at import")
 def non_zero(call: Call, x: Node) -> Node:
     return ops.constant(np.argwhere(call.context.value(x)).T, DType.i64)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from foldwise.compiler import ops
-from foldwise.compiler.errors import ShapeError
+from foldwise.compiler.errors import ShapeError, UnsupportedError
 from foldwise.compiler.ir import Node
 from foldwise.compiler.nn import convolution
 from foldwise.compiler.nn.precision import widen
@@ -84,9 +84,17 @@ def _pooling(call: Call, x: Node) -> tuple[list[Window], Rounding]:
     return windows_over(call, x, call["kernel_shape"]), "ceil-inside" if call.get("ceil_mode") else "floor"
 
 
-@converts("AveragePool")
+@converts("AveragePool", limits="not `dilations`, `ceil_mode` and `count_include_pad` at once")
 def average_pool(call: Call, x: Node) -> Node:
-    return convolution.average_pool(x, *_pooling(call, x), count_padding=bool(call.get("count_include_pad")))
+    (windows, rounding), count_padding = _pooling(call, x), bool(call.get("count_include_pad"))
+    if count_padding and rounding != "floor" and any(window.dilation > 1 for window in windows):
+        # Without dilations PyTorch settles it: what a window overhangs is not counted.
+        raise UnsupportedError(
+            "AveragePool with dilations, ceil_mode and count_include_pad is not supported: "
+            "ONNX's tests count what the last window overhangs, and ONNX Runtime does not",
+            hint="state that overhang in pads, and turn ceil_mode off",
+        )
+    return convolution.average_pool(x, windows, rounding, count_padding=count_padding)
 
 
 @converts("LpPool")

@@ -1,0 +1,113 @@
+"""Named dimensions, and inputs whose values decide a shape."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import foldwise as fw
+from foldwise.compiler.runtime.executor import Interpreter
+from foldwise.frontends import onnx
+from tests.onnx.support import compiled, parse
+from tests.support import random
+
+SUM = parse("g (float[batch,length] a, float[length] b) => (y) { y = Add(a, b) }")
+RESHAPE = parse("g (float[6] x, int64[2] shape) => (y) { y = Reshape(x, shape) }")
+
+
+def counting(proto):
+    """A model, and the graphs that have been compiled for it."""
+    built = []
+    return fw.Model(onnx.load(proto), lambda graph: built.append(graph) or Interpreter(graph)), built
+
+
+def test_dims_bind_at_once():
+    assert compiled(SUM, dims={"batch": 2, "length": np.int64(3)}).signature.outputs["y"].shape == (2, 3)
+
+
+def test_calls_bind_the_rest(target):
+    model = compiled(SUM, target, dims={"length": 3})
+    for batch in (2, 5, 0):
+        np.testing.assert_array_equal(model(random(batch, 3), random(3)), random(batch, 3) + random(3))
+    with pytest.raises(fw.ShapeError, match=r"'a' has shape \(2, 4\), but the model needs \(batch, length=3\)"):
+        model(random(2, 4), random(4))
+
+
+def test_each_shape_is_compiled_once():
+    model, built = counting(SUM)
+    for length in (3, 4, 3, 4, 3):
+        model(random(2, length), random(length))
+    assert len(built) == 2
+
+
+def test_threads_may_bring_different_shapes():
+    model = compiled(SUM)
+    lengths = list(range(1, 25)) * 2
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda length: model(random(2, length), random(length)), lengths)
+    for length, result in zip(lengths, results, strict=True):
+        np.testing.assert_array_equal(result, random(2, length) + random(length))
+
+
+def test_a_name_has_one_size():
+    with pytest.raises(fw.ShapeError, match=r"'b' has shape \(1,\), but the model needs \(length=3\)"):
+        compiled(SUM)(random(2, 3), random(1))
+
+
+def test_unnamed_dimensions_are_independent_and_can_be_bound():
+    proto = parse("g (float[?,?] x) => (y) { y = Transpose(x) }")
+    assert compiled(proto)(random(2, 3)).shape == (3, 2)
+    assert onnx.load(proto, {"x.0": 4, "x.1": 5}).outputs["y"].shape == (5, 4)
+
+
+def test_even_the_rank_may_be_open():
+    model = compiled(parse("g (float[] x) => (y) { y = Shape(x) }"))
+    assert [model(random(*shape)).tolist() for shape in [(2,), (3, 1, 4)]] == [[2], [3, 1, 4]]
+
+
+@pytest.mark.parametrize(
+    ("dims", "message"),
+    [
+        ({"size": 1}, r"'size', but the named dimensions .* are \['batch', 'length'\]"),
+        ({"batch": -1}, "not negative"),
+        ({"batch": 1.5}, "whole number"),
+        ([("batch", 1)], "must be a dict"),
+    ],
+)
+def test_bad_dims(dims, message):
+    with pytest.raises(fw.ArgumentError, match=message):
+        onnx.load(SUM, dims)
+
+
+def test_a_graph_needs_everything_bound():
+    with pytest.raises(fw.ArgumentError, match="no size yet: length"):
+        onnx.load(SUM, {"batch": 1}).graph()
+    with pytest.raises(fw.ArgumentError, match="values of input 'shape'"):
+        onnx.load(RESHAPE).graph()
+
+
+def test_an_input_that_decides_a_shape_is_part_of_the_key_and_no_other_is():
+    model, built = counting(RESHAPE)
+    shape = np.zeros(2, np.int64)
+    for seed, sizes in enumerate([(2, 3), (3, 2), (2, 3)]):
+        shape[:] = sizes
+        np.testing.assert_array_equal(model(random(6, seed=seed), shape), random(6, seed=seed).reshape(sizes))
+    assert len(built) == 2
+
+
+def test_an_input_that_only_one_branch_reads_joins_the_key():
+    model = compiled(
+        parse(
+            """g (bool c, float[6] x, int64[2] shape) => (y) {
+                y = If<then_branch = t () => (r) { r = Reshape(x, shape) }, else_branch = e () => (x) {}>(c)
+            }"""
+        )
+    )
+    calls = [(False, [2, 3]), (True, [2, 3]), (True, [3, 2]), (False, [3, 2]), (True, [2, 3])]
+    assert [model(c, random(6), shape).shape for c, shape in calls] == [(6,), (2, 3), (3, 2), (6,), (2, 3)]
+
+
+def test_an_input_with_an_initialiser_is_a_weight():
+    model = compiled(parse("g (float[2] x, float[2] w) => (y) { y = Mul(x, w) }", w=np.float32([2, 3])))
+    assert model.input_names == ("x",)
+    assert model([1, 2]).tolist() == [2, 6]

@@ -1,0 +1,173 @@
+"""Reading models and their external data, whole or damaged."""
+
+import numpy as np
+import onnx
+import pytest
+
+import foldwise as fw
+from tests.onnx.support import compiled, parse
+from tests.support import random
+
+X, WEIGHTS = random(2, 3), random(3, 4)
+
+
+def linear():
+    return parse("g (float[2,3] x) => (y) { y = MatMul(x, w) }", w=WEIGHTS)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "model").mkdir()
+    return tmp_path / "model"
+
+
+def with_external_data(folder, **entries):
+    model = linear()
+    [tensor] = model.graph.initializer
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+    (folder / "net.onnx").write_bytes(model.SerializeToString())
+    return folder / "net.onnx"
+
+
+def assert_is_linear(model):
+    np.testing.assert_allclose(model(X), X @ WEIGHTS, rtol=1e-5)
+
+
+def test_a_path_is_a_source(folder, target):
+    onnx.save(linear(), folder / "net.onnx")
+    assert_is_linear(fw.compile(str(folder / "net.onnx"), target))
+
+
+def test_a_proto_is_neither_changed_nor_kept():
+    proto = linear()
+    model = compiled(proto)
+    assert proto == linear()
+    proto.Clear()
+    assert_is_linear(model)
+
+
+def test_weights_keep_their_names_and_nodes_their_places(folder):
+    proto = linear()
+    proto.graph.node[0].name = "/head/MatMul"
+    onnx.save(proto, folder / "net.onnx")
+    [product] = fw.sources.resolve_graph(folder / "net.onnx").results
+    assert (product.loc, product.operands[1].op.name) == ("net.onnx:/head/MatMul", "w")
+
+
+def test_external_data_is_found_beside_the_model_from_any_folder(folder, monkeypatch):
+    (folder / "data").mkdir()
+    (folder / "data" / "w.bin").write_bytes(bytes(16) + WEIGHTS.tobytes() + bytes(5))
+    with_external_data(folder, location="data/w.bin", offset=16, length=WEIGHTS.nbytes)
+    monkeypatch.chdir(folder.parent)
+    assert_is_linear(fw.compile("model/net.onnx", "reference"))
+
+
+def test_external_data_of_constant_nodes(folder):
+    proto = parse("g (float[N,3] x) => (y) { y = MatMul(x, w) }")
+    proto.graph.node.insert(
+        0, onnx.helper.make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(WEIGHTS))
+    )
+    onnx.save(proto, folder / "net.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    model = fw.compile(folder / "net.onnx", "reference")
+    assert model(X[:1]).shape == (1, 4)
+    assert_is_linear(model)
+
+
+@pytest.mark.parametrize("route", ["parent", "absolute", "linked file", "linked folder", "similar name"])
+def test_external_data_is_never_read_from_outside_the_folder(folder, route):
+    outside = folder.with_name("model2")
+    outside.mkdir()
+    for each in (outside, folder.parent):
+        (each / "w.bin").write_bytes(WEIGHTS.tobytes())
+    (folder / "link.bin").symlink_to(outside / "w.bin")
+    (folder / "link").symlink_to(outside)
+    location = {
+        "parent": "../w.bin",
+        "absolute": outside / "w.bin",
+        "linked file": "link.bin",
+        "linked folder": "link/w.bin",
+        "similar name": "../model2/w.bin",
+    }[route]
+    with pytest.raises(fw.FormatError, match=r"tensor 'w' .* outside the model's folder"):
+        compiled(with_external_data(folder, location=location))
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"location": "gone.bin"}, "'gone.bin', but .* has no such file"),
+        ({}, "has no such file"),
+        ({"location": "short.bin"}, "tensor 'w'"),
+        ({"location": "w.bin", "offset": 4}, "tensor 'w'"),
+        ({"location": "w.bin", "offset": -4}, "tensor 'w'"),
+        ({"location": "w.bin", "offset": "four"}, "tensor 'w'"),
+        ({"location": "w.bin", "length": 2**60}, "tensor 'w'"),
+    ],
+)
+def test_missing_or_short_external_data(folder, entries, message):
+    (folder / "w.bin").write_bytes(WEIGHTS.tobytes())
+    (folder / "short.bin").write_bytes(WEIGHTS.tobytes()[:-3])
+    with pytest.raises(fw.FormatError, match=message):
+        compiled(with_external_data(folder, **entries))
+
+
+def test_a_proto_has_no_folder_not_even_the_current_one(folder, monkeypatch):
+    (folder / "w.bin").write_bytes(WEIGHTS.tobytes())
+    proto = onnx.load(with_external_data(folder, location="w.bin"), load_external_data=False)
+    monkeypatch.chdir(folder)
+    with pytest.raises(fw.FormatError, match="pass the model's path"):
+        compiled(proto)
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n", b"PK\3\4" + bytes(60)])
+def test_a_file_of_another_kind(folder, content):
+    (folder / "net.onnx").write_bytes(content)
+    with pytest.raises(fw.FormatError, match=r"net\.onnx: .* not a.* ONNX model"):
+        compiled(folder / "net.onnx")
+
+
+def test_a_missing_file_and_a_folder(folder):
+    for path in (folder / "gone.onnx", folder):
+        with pytest.raises(fw.FormatError, match="cannot read the file"):
+            compiled(path)
+
+
+def test_every_truncation_is_a_format_error(folder):
+    proto = linear()
+    del proto.opset_import[1:]  # the file would be whole without these last bytes
+    whole = proto.SerializeToString()
+    for length in range(len(whole)):
+        (folder / "net.onnx").write_bytes(whole[:length])
+        with pytest.raises(fw.FormatError):
+            compiled(folder / "net.onnx")
+
+
+def test_a_damaged_byte_gives_a_model_or_an_error(folder):
+    whole = parse(
+        """g (float[1,2,4,4] x) => (y) <int64[2] flat = {1, -1}> {
+            c = Conv<pads = [1, 1, 1, 1], auto_pad = "NOTSET">(x, w)
+            n = MeanVarianceNormalization(c)
+            r = Reshape(n, flat)
+            y = Softmax<axis = 1>(r)
+        }""",
+        w=random(1, 2, 1, 1),
+    ).SerializeToString()
+    refusals = 0
+    for position in range(len(whole)):
+        for byte in (0, 3, 255):
+            (folder / "net.onnx").write_bytes(whole[:position] + bytes([byte]) + whole[position + 1 :])
+            try:
+                compiled(folder / "net.onnx")(random(1, 2, 4, 4))
+            except fw.Error:
+                refusals += 1
+    assert refusals > len(whole)
+
+
+def test_a_tensor_with_too_few_bytes():
+    proto = linear()
+    proto.graph.initializer[0].raw_data = bytes(8)
+    with pytest.raises(fw.FormatError, match="tensor 'w'"):
+        compiled(proto)

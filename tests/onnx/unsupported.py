@@ -1,0 +1,70 @@
+"""The node tests of ONNX that do not pass, by reason."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    names: str  # matches the start of a case's name, after "test_"
+    message: str  # is found in the error
+
+
+_MISSING_OP = "ops that are not supported"
+
+REFUSALS = [
+    Refusal(
+        "floats of 8 bits or fewer, and integers of 4 or fewer",
+        r"cast.*(FLOAT[48]|INT[24](_|$))|(de)?quantizelinear.*(e4m3|e5m2|float4|int[24](_|$))",
+        r"element type (FLOAT[48]|U?INT[24]\b)",
+    ),
+    Refusal(
+        "strings and encoded images",
+        r"equal_string|image_decoder|regex_|string_|strnormalizer|tfidf",
+        f"{_MISSING_OP}|element type STRING",
+    ),
+    Refusal(
+        "sequences and optionals as a model's inputs or outputs",
+        r"(identity|if)_(opt|seq)|loop1[36]_seq|sequence_|split_to_sequence"
+        r"|optional_get_element_(optional|sequence)|optional_has_element_(empty_optional|optional|tensor)_input",
+        "only tensors are supported|Optional, at",
+    ),
+    Refusal(
+        "domains other than the standard one",
+        r"adagrad|adam|ai_onnx_ml|(nesterov_)?momentum|flexattention(?!.*expanded)",
+        r"ai\.onnx\.(ml|preview)",
+    ),
+    Refusal(
+        "a shape that depends on a tensor's data",
+        r"nonmaxsuppression|nonzero|unique",
+        f"{_MISSING_OP}|depends on the data",
+    ),
+    Refusal(
+        "other ops",
+        r"bitcast|(basic_)?deform_conv|dequantizepacked|det_|melweightmatrix|roialign|scan_sum$",
+        _MISSING_OP,
+    ),
+    Refusal("random numbers", r"bernoulli|training_dropout(?!_zero_ratio)", f"{_MISSING_OP}|is random"),
+    Refusal(
+        "ONNX and ONNX Runtime disagree on the result",
+        r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        "overhangs",
+    ),
+]
+
+
+def refusal_for(name):
+    return next((each for each in REFUSALS if re.match(each.names, name.removeprefix("test_"))), None)
+
+
+def _inverse_dft(x):
+    signal = np.fft.ifft(x.astype(np.float64) @ [1, 1j], axis=1)
+    return np.stack([signal.real, signal.imag], axis=-1).astype(x.dtype)
+
+
+# These expect the rounding error of one f32 FFT: 1.9e-7, within 1e-7, where the result is 0. They are held to the
+# exact result instead, at the same tolerance, and are not counted as passes.
+NOISY_EXPECTATIONS = {"test_dft_inverse": _inverse_dft, "test_dft_inverse_opset19": _inverse_dft}
