@@ -81,7 +81,7 @@ def _convolve_phases(x: Node, weights: Node, groups: int, runs: list[_Phases]) -
         after = run.rounds - run.lags[-1] - x.shape[axis]
         spacing = run.lags[0] - run.lags[1] if len(run.lags) > 1 else 1
         windows.append(Window(len(run.lags), 1, spacing, (run.lags[0], max(after, 0))))
-        weights = ops.take(weights, ops.constant(run.taps), 2 * axis - 2)
+        weights = _select_taps(weights, run.taps, 2 * axis - 2)
 
     rank = len(runs)
     weights = ops.split_axis(weights, 0, groups, inputs)  # [groups, inputs, outputs, phases, taps, phases, taps, ...]
@@ -92,3 +92,12 @@ def _convolve_phases(x: Node, weights: Node, groups: int, runs: list[_Phases]) -
     result = ops.split_axis(result, 1, groups, *counts, outputs)
     pairs = itertools.chain(*((3 + rank + axis, 2 + axis) for axis in range(rank)))
     return ops.reshape(ops.transpose(result, [0, 1, 2 + rank, *pairs]), interleaved)
+
+
+def _select_taps(weights: Node, taps: list[list[int]], axis: int) -> Node:
+    """`axis` becomes `[phases, taps]`. One phase's taps are evenly spaced, so a view of the weights will do."""
+    if len(taps) > 1:
+        return ops.take(weights, ops.constant(taps), axis)
+    (phase,) = taps
+    step = phase[1] - phase[0] if len(phase) > 1 else 1
+    return ops.split_axis(ops.narrow(weights, axis, phase[0], len(phase), step), axis, 1, len(phase))
