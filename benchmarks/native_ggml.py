@@ -140,10 +140,10 @@ class Library:
         """The members of `enum ggml_<name>`, in lower case and less the prefix that they share."""
         body = re.findall(rf"enum ggml_{name} {{([^}}]*)}}", self._headers)[0]
         members = re.findall(r"(GGML_\w+)(?: = (\d+))?", body)
-        prefix = os.path.commonprefix([member for member, _ in members]).rpartition("_")[0] + "_"
+        prefix_words = name.count("_") + 2
         values, value = {}, -1
         for member, stated in members:
-            value = values[member.removeprefix(prefix).lower()] = int(stated) if stated else value + 1
+            value = values[member.split("_", prefix_words)[-1].lower()] = int(stated) if stated else value + 1
         return values
 
     def _to_c(self, declared: str, value: Any) -> Any:

@@ -138,6 +138,20 @@ from foldwise.frontends.ggml.convolution import (
     im2col_3d,
     ssm_conv,
 )
+from foldwise.frontends.ggml.indexing import (
+    acc,
+    acc_inplace,
+    add_id,
+    cpy,
+    get_rows,
+    set,
+    set_1d,
+    set_1d_inplace,
+    set_2d,
+    set_2d_inplace,
+    set_inplace,
+    set_rows,
+)
 from foldwise.frontends.ggml.leaves import (
     arange,
     constant,
@@ -150,6 +164,7 @@ from foldwise.frontends.ggml.leaves import (
     state,
 )
 from foldwise.frontends.ggml.matrices import diag, mul_mat, mul_mat_id, out_prod, tri
+from foldwise.frontends.ggml.order import build_forward
 from foldwise.frontends.ggml.pooling import interpolate, pool_1d, pool_2d, upscale
 from foldwise.frontends.ggml.reductions import (
     argmax,
@@ -170,6 +185,14 @@ from foldwise.frontends.ggml.reductions import (
     sum,
     sum_rows,
     top_k,
+)
+from foldwise.frontends.ggml.rotary import (
+    rope,
+    rope_ext,
+    rope_ext_inplace,
+    rope_inplace,
+    rope_multi,
+    rope_multi_inplace,
 )
 from foldwise.frontends.ggml.tensor import Tensor
 from foldwise.frontends.ggml.views import (
@@ -194,18 +217,32 @@ from foldwise.frontends.ggml.views import (
     view_3d,
     view_4d,
 )
+from foldwise.frontends.ggml.vision import (
+    add_rel_pos,
+    add_rel_pos_inplace,
+    get_rel_pos,
+    timestep_embedding,
+    win_part,
+    win_unpart,
+)
 
 __all__ = [
     "Tensor",
     "abs",
     "abs_inplace",
+    "acc",
+    "acc_inplace",
     "add",
     "add_cast",
+    "add_id",
     "add_inplace",
+    "add_rel_pos",
+    "add_rel_pos_inplace",
     "arange",
     "argmax",
     "argsort",
     "argsort_top_k",
+    "build_forward",
     "cast",
     "ceil",
     "ceil_inplace",
@@ -237,6 +274,7 @@ __all__ = [
     "cos",
     "cos_inplace",
     "count_equal",
+    "cpy",
     "cross_entropy_loss",
     "cumsum",
     "diag",
@@ -275,6 +313,8 @@ __all__ = [
     "gelu_inplace",
     "gelu_quick",
     "gelu_quick_inplace",
+    "get_rel_pos",
+    "get_rows",
     "glu",
     "glu_split",
     "group_norm",
@@ -327,6 +367,12 @@ __all__ = [
     "rms_norm",
     "rms_norm_inplace",
     "roll",
+    "rope",
+    "rope_ext",
+    "rope_ext_inplace",
+    "rope_inplace",
+    "rope_multi",
+    "rope_multi_inplace",
     "round",
     "round_inplace",
     "row_size",
@@ -334,6 +380,13 @@ __all__ = [
     "scale_bias",
     "scale_bias_inplace",
     "scale_inplace",
+    "set",
+    "set_1d",
+    "set_1d_inplace",
+    "set_2d",
+    "set_2d_inplace",
+    "set_inplace",
+    "set_rows",
     "sgn",
     "sgn_inplace",
     "sigmoid",
@@ -367,6 +420,7 @@ __all__ = [
     "swiglu_swapped",
     "tanh",
     "tanh_inplace",
+    "timestep_embedding",
     "top_k",
     "transpose",
     "tri",
@@ -380,5 +434,7 @@ __all__ = [
     "view_2d",
     "view_3d",
     "view_4d",
+    "win_part",
+    "win_unpart",
     "xielu",
 ]

@@ -34,6 +34,12 @@ class Layout:
         dense = Layout.dense(self.shape).strides
         return all(self.strides[axis] == dense[axis] for axis, size in enumerate(self.shape) if size > 1)
 
+    def at_least(self, rank: int) -> "Layout":
+        """With leading axes of size 1, if it lacks `rank`."""
+        missing = rank - len(self.shape)
+        whole = self.shape[0] * self.strides[0] if self.shape else 1
+        return Layout((1,) * missing + self.shape, (whole,) * missing + self.strides, self.offset)
+
     def transposed(self, axes: Sequence[int]) -> "Layout":
         return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
 
@@ -43,6 +49,8 @@ class Layout:
 
     def read(self, root: Node) -> Node:
         """The view's elements. They are found with views alone, even if they overlap."""
+        if self == Layout.dense(root.shape):
+            return root
         if self.size == 0:
             return ops.full(self.shape, 0, root.dtype)
         order = self._memory_order
@@ -65,7 +73,7 @@ class Layout:
 
     def write_rows(self, root: Node, rows: Node, values: Node) -> Node:
         """`root`, with `values[..., i, :]` stored in row `rows[..., i, 0]` of the view."""
-        if self.covers(root):
+        if self.is_contiguous and self.covers(root):
             return self.write(root, ops.scatter(self.read(root), ops.broadcast(rows, values.shape), values, -2))
         count, rows = self.shape[-2], ops.cast(rows, DType.i64)
         rows = ops.select(ops.apply("lt", rows, 0), ops.add(rows, count), rows)

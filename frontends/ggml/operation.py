@@ -43,7 +43,7 @@ def operation(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
             return function(*args, **kwargs)
         token = _is_nested.set(True)
         try:
-            call = Call(repeatable, _conformed(signature, args, kwargs), current_location())
+            call = Call(function.__name__, repeatable, _conformed(signature, args, kwargs), current_location())
             return _made(call)
         except Error as error:
             error.message = f"{function.__name__}: {error.message}"
@@ -58,7 +58,7 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
     """The form of `function` that writes its result over its first argument."""
 
     @wraps(function)
-    def write(a: Tensor, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+    def write(a: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
         return overwritten(a, function(a, *args, **kwargs).node)
 
     write.__name__ = write.__qualname__ = f"{function.__name__}_inplace"

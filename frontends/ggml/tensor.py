@@ -35,6 +35,7 @@ class Memory:
 class Call:
     """How a tensor was made."""
 
+    name: str
     function: Callable[..., "Tensor"]
     arguments: Mapping[str, Any]
     location: str
@@ -80,16 +81,15 @@ class Tensor(ir.Tensor):
     def nb(self) -> tuple[int, ...]:
         """Strides in bytes."""
         itemsize = self._node.dtype.itemsize
-        nb = [stride * itemsize for stride in reversed(self._layout.strides)]
-        return PerAxis(nb, beyond=nb[-1] * self.shape[0] if nb else itemsize)
+        beyond, *nb = (stride * itemsize for stride in self._layout.at_least(len(self.shape) + 1).strides)
+        return PerAxis(reversed(nb), beyond)
 
     @property
     def type(self) -> str:
         return self._node.dtype.name
 
     def updates(self) -> Mapping[Node, Node]:
-        memories = (tensor._memory for tensor in _influences(self))
-        return {each.initial: each.value for each in memories if isinstance(each.initial.op, State) and each.writers}
+        return state_updates([self])
 
     def __repr__(self) -> str:
         name = f"{self.name!r}, " if self.name else ""
@@ -103,6 +103,16 @@ def layout_of(a: Tensor) -> Layout:
 def root_of(a: Tensor) -> Node:
     """All that the memory of `a` now holds."""
     return a._memory.value
+
+
+def call_of(a: Tensor) -> Call | None:
+    """The call that made `a` from other tensors, unless it is a leaf."""
+    return a._call if a._call and a._call.sources else None
+
+
+def unwritten(leaf: Tensor) -> Tensor:
+    """`leaf` in memory of its own, as it was before any write."""
+    return Tensor(leaf._memory.initial, leaf.name)
 
 
 def alias(a: Tensor, layout: Layout, node: Node) -> Tensor:
@@ -124,10 +134,16 @@ def overwritten(a: Tensor, values: Node) -> Tensor:
     return rewritten(a, a._layout.write(root_of(a), values))
 
 
-def _influences(tensor: Tensor) -> Iterator[Tensor]:
-    """`tensor`, what it is computed from, and whatever was written to the memory of any of those."""
+def state_updates(tensors: Iterable[Tensor]) -> dict[Node, Node]:
+    """The last value written to each state that any of `tensors` depends on."""
+    memories = (tensor._memory for tensor in _influences(tensors))
+    return {each.initial: each.value for each in memories if isinstance(each.initial.op, State) and each.writers}
+
+
+def _influences(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """`tensors`, what they are computed from, and whatever was written to the memory of any of those."""
     seen: set[Tensor | Memory] = set()
-    pending = [tensor]
+    pending = list(tensors)
     while pending:
         if (each := pending.pop()) not in seen:
             yield each

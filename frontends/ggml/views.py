@@ -51,12 +51,10 @@ def permute(a: Tensor, *axes: int) -> Tensor:
     rank = max(len(axes), len(a.ne))
     sources = ops.inverse([*axes, *range(len(axes), rank)])
     order = [rank - 1 - source for source in reversed(sources)]
-    lifted = at_least(a.node, rank)
-    strides = tuple(a.nb[axis] // element_size(a) for axis in reversed(range(rank)))
-    layout = Layout(lifted.shape, strides, layout_of(a).offset).transposed(order)
+    layout = layout_of(a).at_least(rank).transposed(order)
 
     # Axes of size 1 that were named only because ggml always takes four are dropped again.
-    node = with_rank(ops.transpose(lifted, order), len(a.ne))
+    node = with_rank(ops.transpose(at_least(a.node, rank), order), len(a.ne))
     return alias(a, Layout(node.shape, layout.strides[rank - node.rank :], layout.offset), node)
 
 
