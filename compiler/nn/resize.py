@@ -86,12 +86,18 @@ def positions(length: int, size: int, coordinates: Coordinates, scale: float) ->
         return outputs * (length - 1) / max(size - 1, 1)
     if coordinates == "pytorch_half_pixel" and size == 1:
         return outputs
-    # Whole numbers are divided last where that is possible, so that a tie between two inputs is an exact one.
-    span, steps = (length, size) if scale == size / length else (1, scale)
+
+    def unscaled(distance: Array) -> Array:
+        """A tie between two inputs must stay one: divide whole numbers last, and trust a scale to f32 only."""
+        if scale == size / length:
+            return distance * length / size
+        return np.asarray(distance / scale, np.float32).astype(np.float64)
+
     if coordinates == "asymmetric":
-        return outputs * span / steps
-    margin = (length - size * span / steps) / 2 if coordinates == "half_pixel_symmetric" else 0
-    return (outputs + 0.5) * span / steps - 0.5 + margin
+        return unscaled(outputs)
+    if coordinates == "half_pixel_symmetric":
+        return unscaled(outputs + 0.5 - size / 2) + length / 2 - 0.5
+    return unscaled(outputs + 0.5) - 0.5
 
 
 def nearest(x: Node, axis: int, at: Array, rounding: Nearest) -> Node:

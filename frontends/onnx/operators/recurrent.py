@@ -83,11 +83,13 @@ def _of_direction(x: Node, index: int) -> Node:
 def _activations(call: Call, names: list[str]) -> Iterator[recurrent.Activation]:
     """Each function takes the next alpha, and the next beta, only if it needs one."""
     parameters = [iter(call.get(name, ())) for name in ("activation_alpha", "activation_beta")]
-    for name in names:
+    for position, name in enumerate(names):
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported")
         function, defaults = _ACTIVATIONS[name.lower()]
-        yield partial(_activate, function, list(map(next, parameters, defaults)), call.get("clip"))
+        # Gates are clipped. The cell state, which an LSTM's third function takes, is not.
+        limit = None if call.schema.name == "LSTM" and position % 3 == 2 else call.get("clip")
+        yield partial(_activate, function, list(map(next, parameters, defaults)), limit)
     raise ShapeError(f"the activations {names} are too few for this {call.schema.name}")
 
 

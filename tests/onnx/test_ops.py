@@ -1,4 +1,4 @@
-"""The older forms of ops. ONNX's node tests hold almost nothing but the newest."""
+"""What ONNX's node tests leave out: the older forms of ops, and corners of the newest."""
 
 import numpy as np
 import pytest
@@ -74,3 +74,19 @@ def test_ceil_pooling_drops_a_window_that_starts_in_the_padding(target):
     x = random(1, 3, 17, 17)
     want = np.pad(x, [(0, 0), (0, 0), (1, 0), (1, 0)], constant_values=-np.inf).reshape(1, 3, 9, 2, 9, 2).max((3, 5))
     np.testing.assert_array_equal(compiled(parse(text, 11), target)(x), want, strict=True)
+
+
+def test_a_scale_that_f32_cannot_hold_still_lands_on_its_ties(target):
+    text = """g (float[10] x) => (y) <float[1] scales = {0.6}> {
+        y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, "", scales)
+    }"""
+    assert compiled(parse(text), target)(np.arange(10)).tolist() == [index * 10 // 6 for index in range(6)]
+
+
+def test_an_lstm_clips_its_gates_but_not_its_cell_state(target):
+    text = """g (float[1,1,1] x) => (h, c) <float[1,4,1] w = {1, 1, 1, 1}, float[1,1,1] start = {3}> {
+        unused, h, c = LSTM<hidden_size = 1, clip = 0.5>(x, w, w, "", "", start, start)
+    }"""
+    gate = 1 / (1 + np.exp(-0.5))
+    cell = gate * 3 + gate * np.tanh(0.5)
+    np.testing.assert_allclose(np.ravel(compiled(parse(text), target)([[[9]]])), [gate * np.tanh(cell), cell], 1e-5)
