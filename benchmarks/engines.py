@@ -1,0 +1,83 @@
+"""How each engine loads a case. An engine is imported only in the process that runs it."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+
+from benchmarks.case import Case, Variant
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int = 2
+    """For every engine; the other settings are Foldwise's alone."""
+    target: str = "cpu"
+    precision: str = "f32"
+
+
+@dataclass(frozen=True)
+class Facts:
+    version: str
+    flops: int = 0
+    arena_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Loaded:
+    facts: Facts
+    variants: dict[str, Variant] = field(repr=False)
+
+
+def foldwise(case: Case, settings: Settings) -> Loaded:
+    from importlib.metadata import version
+
+    import foldwise as fw
+
+    model = fw.compile(case.source(), dims=case.dims(), **asdict(settings))
+    facts = Facts(version("foldwise"), sum(kernel.flops for kernel in model.kernels), model.arena_bytes)
+    return Loaded(facts, {"f32": Variant(lambda inputs: list(model.run(inputs).values()))})
+
+
+def ggml(case: Case, settings: Settings) -> Loaded:
+    from benchmarks import ggml_forms
+
+    return Loaded(Facts(ggml_forms.fair_version()), case.ggml_variants(settings.threads))
+
+
+def onnxruntime(case: Case, settings: Settings, *, arena: bool = True) -> Loaded:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings.threads
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
+    session = ort.InferenceSession(case.onnx(), options, providers=["CPUExecutionProvider"])
+    return Loaded(Facts(ort.__version__), {"f32": Variant(lambda inputs: session.run(None, inputs))})
+
+
+def onnxruntime_without_arena(case: Case, settings: Settings) -> Loaded:
+    """Frees each tensor as soon as it can, which is slower than the default and takes less memory."""
+    return onnxruntime(case, settings, arena=False)
+
+
+def openvino(case: Case, settings: Settings) -> Loaded:
+    sys.modules["openvino_telemetry"] = None  # OpenVINO reports each import unless this one fails
+    import openvino as ov
+
+    core = ov.Core()
+    properties = {
+        "INFERENCE_NUM_THREADS": settings.threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # the default is bf16 where the CPU has it
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(core.read_model(case.onnx()), "CPU", properties).create_infer_request()
+    # Sharing spares OpenVINO a copy each way, although the next call then overwrites the outputs.
+    variant = Variant(lambda inputs: list(request.infer(inputs, share_inputs=True, share_outputs=True).values()))
+    return Loaded(Facts(ov.__version__.split("-")[0]), {"f32": variant})
+
+
+Engine = Callable[[Case, Settings], Loaded]
+
+ENGINES: dict[str, Engine] = {engine.__name__: engine for engine in (foldwise, ggml, onnxruntime, openvino)}
+TITLES = {"foldwise": "Foldwise", "ggml": "ggml", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}

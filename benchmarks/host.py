@@ -1,0 +1,24 @@
+"""The machine that the benchmarks run on. Only Linux tells more than its architecture."""
+
+import platform
+import re
+from pathlib import Path
+
+# Linux's flag for each instruction set, widest first, and ggml's name for it.
+_INSTRUCTION_SETS = {"avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON"}
+
+
+def simd() -> str | None:
+    flags = _cpu_field("(?:flags|Features)").split()
+    return next((name for flag, name in _INSTRUCTION_SETS.items() if flag in flags), None)
+
+
+def cpu() -> str:
+    name = _cpu_field("model name") or platform.machine()
+    return f"{name} with {simd()}" if simd() else name
+
+
+def _cpu_field(pattern: str) -> str:
+    description = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    match = re.search(rf"^{pattern}\s*: (.*)", description, re.MULTILINE)
+    return match[1] if match else ""

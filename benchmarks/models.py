@@ -1,0 +1,93 @@
+"""Whole models. Exports are made on first use, and kept in the user's cache."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import platformdirs
+
+from benchmarks.case import ALL_ENGINES, ONNX_ENGINES, Arrays, BenchmarkError, Case, Variant, random
+
+if TYPE_CHECKING:
+    from foldwise import Tensor
+
+
+@dataclass(frozen=True)
+class Exported(Case):
+    """A model of `benchmarks.export`, which every engine reads from the same ONNX file."""
+
+    export: str
+    input_shape: tuple[int, ...]
+
+    engines = ONNX_ENGINES
+
+    def fetch(self) -> None:
+        if self.onnx().exists():
+            return
+        command = [sys.executable, "-m", "benchmarks.export", self.export, self.onnx(), *map(str, self.input_shape)]
+        done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+        if done.returncode:
+            raise BenchmarkError(f"cannot export {self.export}; is the `export` extra installed?\n{done.stderr}")
+
+    def inputs(self) -> Arrays:
+        return {"x": random(*self.input_shape)}
+
+    def onnx(self) -> Path:
+        return platformdirs.user_cache_path("foldwise-peers") / "models" / f"{self.export}.onnx"
+
+    def source(self) -> "Path | Tensor":
+        return self.onnx()
+
+
+@dataclass(frozen=True)
+class BuiltResNet(Exported):
+    """ResNet-50 as examples/resnet50.py writes it. Native ggml gets the same weights, and the others their export."""
+
+    engines = ALL_ENGINES
+
+    def fetch(self) -> None:
+        from examples import resnet50
+
+        super().fetch()
+        resnet50.load_weights()
+
+    def source(self) -> "Tensor":
+        from examples import resnet50
+
+        return resnet50.resnet50(resnet50.load_weights())
+
+    def ggml_variants(self, threads: int) -> dict[str, Variant]:
+        from benchmarks import ggml_forms
+        from examples import resnet50
+
+        return ggml_forms.resnet50(resnet50.load_weights(), self.inputs()["x"], threads)
+
+
+@dataclass(frozen=True)
+class MiniLM(Case):
+    """A published ONNX file with dynamic axes."""
+
+    length: int
+
+    engines = ONNX_ENGINES
+
+    def fetch(self) -> None:
+        self.onnx()
+
+    def inputs(self) -> Arrays:
+        tokens = np.random.default_rng(self.length).integers(1000, 30000, (1, self.length))
+        return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+
+    def dims(self) -> dict[str, int]:
+        return {"batch_size": 1, "sequence_length": self.length}
+
+    def onnx(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+    def source(self) -> Path:
+        return self.onnx()

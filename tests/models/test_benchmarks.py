@@ -1,0 +1,162 @@
+"""The benchmark harness measures what it says, and refuses a wrong result. Nothing here depends on speed."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import foldwise as fw
+from benchmarks import engines, footprint, report, timing
+from benchmarks.case import F32_TOLERANCE, BenchmarkError
+from benchmarks.catalogue import CASES
+from benchmarks.engines import ENGINES, Settings
+from benchmarks.operations import Conv, Matmul, TransposedConv
+from benchmarks.training import MatmulForward, MatmulGradients
+from benchmarks.worker import Runner, Worker
+from tests.models.support import fetch, require_ggml
+from tests.support import REPOSITORY, nmse
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+REFERENCE = Settings(target="reference")
+MATMUL = Matmul("matmul", 3, 8, 5)
+SMALL_CASES = [
+    Conv("strided", 3, 4, kernel=7, image=(9, 12), stride=2),
+    Conv("depthwise", 4, 4, kernel=3, image=(5, 6), depthwise=True),
+    Conv("volume", 2, 3, kernel=3, image=(3, 4, 5)),
+    TransposedConv("transposed", 3, 2, kernel=3, image=(4, 5), stride=2),
+    MATMUL,
+    MatmulForward("forward", 4),
+    MatmulGradients("backward", 4),
+]
+
+
+@dataclass(frozen=True)
+class SlightlyWrong(Matmul):
+    def expected(self):
+        return [1.001 * each for each in super().expected()]
+
+
+@dataclass(frozen=True)
+class Unloadable(Matmul):
+    def source(self):
+        raise RuntimeError("no such luck")
+
+
+@dataclass(frozen=True)
+class Fatal(Matmul):
+    def source(self):
+        os._exit(3)
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "benchmarks", *arguments]
+    return subprocess.run(line, cwd=REPOSITORY, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
+def test_a_case_computes_what_its_oracle_does(case, target):
+    outputs = fw.compile(case.source(), target).run(case.inputs())
+    for got, want in zip(outputs.values(), case.expected(), strict=True):
+        assert nmse(got, want) < F32_TOLERANCE
+
+
+def test_a_wrong_result_fails_the_measurement():
+    with pytest.raises(BenchmarkError, match=r"foldwise on wrong \(f32\) is wrong: its NMSE is 1.0e-06"):
+        timing.measure(SlightlyWrong("wrong", 3, 8, 5), ["foldwise"], REFERENCE, rounds=1, budget=0)
+
+
+@pytest.mark.parametrize("outputs", [[np.ones(2), np.array([1, np.nan])], [np.ones(2), np.ones((1, 2))], [np.ones(2)]])
+def test_nan_or_a_wrong_shape_or_a_missing_output_is_wrong(outputs):
+    with pytest.raises(BenchmarkError):
+        timing.check("engine", outputs, [np.ones(2), np.ones(2)], 1e-9)
+
+
+@pytest.mark.parametrize(("kind", "message"), [(Unloadable, "no such luck"), (Fatal, "died with exit code 3")])
+def test_a_failing_engine_is_reported(kind, message):
+    with pytest.raises(BenchmarkError, match=message), Worker(engines.foldwise, kind("failing", 1, 1, 1), REFERENCE):
+        pass
+
+
+@needs_linux
+def test_a_worker_is_frozen_between_questions_and_gone_afterwards():
+    with Worker(engines.foldwise, MATMUL, REFERENCE) as worker:
+        assert len(worker.ask(Runner.seconds, "f32", 0)) == 1
+        process = Path(f"/proc/{worker.process.pid}")
+        assert all("T (stopped)" in status.read_text() for status in process.glob("task/*/status"))
+    assert not process.exists()
+
+
+def test_the_table_compares_with_the_fastest_variant():
+    def row(case, engine, variant, ms):
+        return timing.Timing(case, engine, variant, "1", ms, ms, 1, 0.0, 50.0)
+
+    timings = [
+        *(row("a", "foldwise", "f32", 2), row("a", "ggml", "direct f32", 9), row("a", "ggml", "im2col f16", 8)),
+        *(row("b", "foldwise", "f32", 3), row("b", "ggml", "f32", 3)),
+        row("c", "foldwise", "f32", 0.5),
+    ]
+    table = report.timing_table(timings)
+    assert [table.header, *table.rows] == [
+        ["case", "Foldwise ms", "ggml ms", "vs ggml", "GFLOP/s"],
+        ["a", "2.00", "(im2col f16) 8.00", "4.00", "50"],
+        ["b", "3.00", "(f32) 3.00", "1.00", "50"],
+        ["c", "0.500", "-", "-", "50"],
+        ["geometric mean", "", "", "2.00", ""],
+    ]
+    assert str(table).splitlines()[1].startswith("| -------------- | ----------: |")
+
+
+def test_a_gradient_is_timed_in_the_same_rounds_as_its_forward_pass():
+    forward, backward = timing.measure(MatmulGradients("bp", 4), ["foldwise"], REFERENCE, rounds=3, budget=0)
+    assert (forward.case, forward.calls, backward.case, backward.calls) == ("matmul_4", 3, "bp", 3)
+    timings = [replace(forward, min_ms=2), replace(backward, min_ms=5)]
+    assert report.baseline_ratios(timings) == ["In Foldwise, bp takes 2.50x the time of matmul_4."]
+
+
+def test_an_unknown_case_is_refused():
+    done = command("resnet51")
+    assert done.returncode == 2
+    assert "no case or group named resnet51" in done.stderr
+
+
+@pytest.fixture
+def peers():
+    if not (find_spec("onnxruntime") and find_spec("openvino")):
+        pytest.skip("needs the `peers` extra")
+    require_ggml()
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
+def test_every_engine_runs_every_kind_of_case(case, peers):
+    timings = timing.measure(case, list(ENGINES), REFERENCE, rounds=2, budget=0)
+    assert {each.engine for each in timings} == set(case.engines)
+    assert {each.calls for each in timings} == {2}
+
+
+@pytest.mark.external
+def test_the_command_times_every_engine_and_writes_json(peers, tmp_path):
+    names = ["resnet50", "matmul_197x768x3072"]
+    fetch(CASES["resnet50"])
+    done = command(*names, "--rounds=1", "--budget=0", "--json", tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    assert "vs ONNX Runtime" in done.stdout
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert {(each["case"], each["engine"]) for each in results} == {(name, e) for name in names for e in ENGINES}
+    assert sum(each["engine"] == "ggml" for each in results) == 4 + 1
+
+
+@pytest.mark.external
+@needs_linux
+def test_the_footprint_sees_an_output_of_known_size_and_not_the_weights(peers):
+    measured = footprint.measure(Matmul("wide", 512, 512, 16384), Settings())
+    output_mib = weights_mib = 32
+    for mib in (measured.foldwise_mib - measured.arena_mib, measured.onnxruntime_without_arena_mib):
+        assert 0.8 * output_mib < mib < output_mib + weights_mib / 2
