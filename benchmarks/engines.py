@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
@@ -18,9 +19,12 @@ class Settings:
 
 @dataclass(frozen=True)
 class Facts:
+    """Only Foldwise tells more than its version."""
+
     version: str
     flops: int = 0
     arena_bytes: int = 0
+    compile_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,11 @@ def foldwise(case: Case, settings: Settings) -> Loaded:
 
     import foldwise as fw
 
-    model = fw.compile(case.source(), dims=case.dims(), **asdict(settings))
-    facts = Facts(version("foldwise"), sum(kernel.flops for kernel in model.kernels), model.arena_bytes)
+    source = case.source()
+    start = time.perf_counter()
+    model = fw.compile(source, dims=case.dims(), **asdict(settings))
+    seconds = time.perf_counter() - start
+    facts = Facts(version("foldwise"), sum(kernel.flops for kernel in model.kernels), model.arena_bytes, seconds)
     return Loaded(facts, {"f32": Variant(lambda inputs: list(model.run(inputs).values()))})
 
 

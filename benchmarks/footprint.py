@@ -7,7 +7,7 @@ from unittest import mock
 
 from benchmarks import engines
 from benchmarks.case import Case
-from benchmarks.engines import Engine, Settings
+from benchmarks.engines import Engine, Facts, Settings
 from benchmarks.worker import Runner, Worker
 
 MIB = 2**20
@@ -23,22 +23,22 @@ class Footprint:
     cached_seconds: float
     arena_mib: float
     foldwise_mib: float
-    onnxruntime_mib: float | None
-    onnxruntime_without_arena_mib: float | None
+    onnxruntime_mib: float
+    onnxruntime_without_arena_mib: float
 
 
 def measure(case: Case, settings: Settings) -> Footprint:
     with TemporaryDirectory() as cache, mock.patch.dict(os.environ, FOLDWISE_CACHE=cache):
-        with Worker(engines.foldwise, case, settings) as cold:
-            arena_mib = cold.facts.arena_bytes / MIB
-        with Worker(engines.foldwise, case, settings) as cached:
-            seconds = cold.load_seconds, cached.load_seconds
-        foldwise_mib = _activation_mib(engines.foldwise, case, settings)
-    peer_mib = [
-        _activation_mib(engine, case, settings) if "onnxruntime" in case.engines else None
-        for engine in (engines.onnxruntime, engines.onnxruntime_without_arena)
-    ]
-    return Footprint(case.name, *seconds, arena_mib, foldwise_mib, *peer_mib)
+        cold = _compile(case, settings)
+        cached = _compile(case, settings)
+        contenders = (engines.foldwise, engines.onnxruntime, engines.onnxruntime_without_arena)
+        activations = [_activation_mib(engine, case, settings) for engine in contenders]
+    return Footprint(case.name, cold.compile_seconds, cached.compile_seconds, cold.arena_bytes / MIB, *activations)
+
+
+def _compile(case: Case, settings: Settings) -> Facts:
+    with Worker(engines.foldwise, case, settings) as worker:
+        return worker.facts
 
 
 def _activation_mib(engine: Engine, case: Case, settings: Settings) -> float:

@@ -17,7 +17,7 @@ For ggml it is that of its fastest variant, which may round through f16, and cop
 "vs" is the peer's time over Foldwise's: above 1, Foldwise is faster."""
 
 FOOTPRINT_METHOD = """\
-Seconds run from the start of a new process, imports included, to a compiled model: with an empty cache, then again.
+Seconds are those of `fw.compile` in a new process, with all that it imports: with an empty cache, then again.
 Memory is the peak of resident memory during the first three calls, less its size once the model is loaded and the heap
 trimmed, so it counts activations, scratch and outputs, but not weights. "arena" is `model.arena_bytes`."""
 
@@ -85,7 +85,7 @@ def timing_table(timings: Sequence[Timing]) -> Table:
 
 def footprint_table(footprints: Sequence[Footprint]) -> Table:
     header = ["case", "cold s", "cached s", "arena MiB", "Foldwise MiB", "ONNX Runtime MiB", "without its arena MiB"]
-    rows = [[case, *(_figure(each, ".1f") for each in figures)] for case, *figures in map(astuple, footprints)]
+    rows = [[case, *(f"{each:.1f}" for each in figures)] for case, *figures in map(astuple, footprints)]
     return Table(header, rows)
 
 

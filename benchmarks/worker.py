@@ -67,7 +67,7 @@ def _peak_resident_bytes() -> int:
 
 
 def _serve(pipe: Connection, engine: Engine, case: Case, settings: Settings) -> None:
-    os.environ["HF_HUB_OFFLINE"] = "1"  # `Case.fetch` has run, and a timed load must not wait for the network
+    os.environ["HF_HUB_OFFLINE"] = "1"  # `Case.fetch` has run
     try:
         runner = Runner(engine, case, settings)
         while True:
@@ -88,7 +88,6 @@ class Worker:
         self.process = context.Process(target=_serve, args=(self._far_end, engine, case, settings))
 
     def __enter__(self) -> Self:
-        start = time.perf_counter()
         self.process.start()
         self._far_end.close()
         try:
@@ -96,7 +95,6 @@ class Worker:
         except BaseException:
             self.__exit__()
             raise
-        self.load_seconds = time.perf_counter() - start
         return self
 
     def __exit__(self, *_: object) -> None:
