@@ -120,7 +120,8 @@ class Library:
     def __init__(self) -> None:
         self._shared = ctypes.CDLL(str(build()))
         text = "".join((SOURCE / "ggml" / "include" / name).read_text(encoding="utf-8") for name in _HEADERS)
-        self._headers = " ".join(re.sub(r"//[^\n]*|/\*.*?\*/|\bconst\b", " ", text, flags=re.S).split())
+        bare = re.sub(r"//[^\n]*|/\*.*?\*/|\bconst\b", " ", text, flags=re.S)
+        self._headers = " ".join(bare.replace("*", " * ").split())
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         declared = re.search(rf"GGML_(?:BACKEND_)?API ([\w *]+?) ?\bggml_{name} ?\(([^)]*)\)", self._headers)

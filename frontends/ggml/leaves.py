@@ -11,7 +11,7 @@ from foldwise.compiler.errors import ArgumentError, ShapeError
 from foldwise.compiler.ir import DType, Shape
 from foldwise.frontends.ggml.operands import dtype_of
 from foldwise.frontends.ggml.operation import operation
-from foldwise.frontends.ggml.tensor import Tensor, layout_of
+from foldwise.frontends.ggml.tensor import Tensor, layout_of, persistent
 
 
 @operation
@@ -23,7 +23,7 @@ def input(name: str, ne: Sequence[int], type: str = "f32") -> Tensor:
 @operation
 def state(name: str, ne: Sequence[int], type: str = "f32") -> Tensor:
     """A tensor that the model keeps between calls, with all that is written to it. It starts as zeros."""
-    return Tensor(ops.state(name, shape_of(ne), dtype_of(type)), name)
+    return persistent(Tensor(ops.state(name, shape_of(ne), dtype_of(type)), name))
 
 
 @operation

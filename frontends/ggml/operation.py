@@ -79,8 +79,8 @@ def _made(call: Call) -> Tensor:
 def _reversal_hint(call: Call) -> str | None:
     """Try the call on stand-ins whose `ne` is read backwards: one operand at a time, then all of them."""
     tensors = {name: each for name, each in call.arguments.items() if isinstance(each, Tensor)}
-    suspects = [name for name in reversed(tensors) if tensors[name].ne != tensors[name].shape]
-    for names in [*([name] for name in suspects), suspects]:
+    suspects = [name for name in tensors if tensors[name].ne != tensors[name].shape]
+    for names in [*([name] for name in reversed(suspects)), suspects]:
         stand_ins = {
             name: Tensor(ops.input(name, each.ne if name in names else each.shape, each.node.dtype))
             for name, each in tensors.items()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foldwise.compiler import ir
-from foldwise.compiler.ir import Node, Shape, State
+from foldwise.compiler.ir import Node, Shape
 from foldwise.frontends.ggml.layout import Layout
 
 
@@ -28,6 +28,7 @@ class Memory:
 
     def __init__(self, value: Node) -> None:
         self.initial = self.value = value
+        self.is_state = False  # not told by `initial`: a copy of a state starts from the state's node too
         self.writers: list[Tensor] = []
 
 
@@ -112,7 +113,14 @@ def call_of(a: Tensor) -> Call | None:
 
 def unwritten(leaf: Tensor) -> Tensor:
     """`leaf` in memory of its own, as it was before any write."""
-    return Tensor(leaf._memory.initial, leaf.name)
+    fresh = Tensor(leaf._memory.initial, leaf.name)
+    return persistent(fresh) if leaf._memory.is_state else fresh
+
+
+def persistent(leaf: Tensor) -> Tensor:
+    """`leaf`, whose memory now outlives a call."""
+    leaf._memory.is_state = True
+    return leaf
 
 
 def alias(a: Tensor, layout: Layout, node: Node) -> Tensor:
@@ -137,7 +145,7 @@ def overwritten(a: Tensor, values: Node) -> Tensor:
 def state_updates(tensors: Iterable[Tensor]) -> dict[Node, Node]:
     """The last value written to each state that any of `tensors` depends on."""
     memories = (tensor._memory for tensor in _influences(tensors))
-    return {each.initial: each.value for each in memories if isinstance(each.initial.op, State) and each.writers}
+    return {each.initial: each.value for each in memories if each.is_state and each.writers}
 
 
 def _influences(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
