@@ -90,7 +90,7 @@ def positions(length: int, size: int, coordinates: Coordinates, scale: float) ->
     def unscaled(distance: Array) -> Array:
         """A tie between two inputs must stay one: divide whole numbers last, and trust a scale to f32 only."""
         if scale == size / length:
-            return distance * length / size
+            return np.asarray(distance * length / size)
         return np.asarray(distance / scale, np.float32).astype(np.float64)
 
     if coordinates == "asymmetric":
