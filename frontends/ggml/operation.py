@@ -102,18 +102,18 @@ def _conformed(signature: inspect.Signature, args: Sequence[Any], kwargs: dict[s
         raise ArgumentError(f"{error}; the arguments are {', '.join(signature.parameters)}") from None
     for name, value in arguments.items():
         parameter = signature.parameters[name]
-        is_variadic = parameter.kind is parameter.VAR_POSITIONAL
-        for each in value if is_variadic else [value]:
-            if not _fits(each, parameter.annotation):
-                is_array = isinstance(each, np.ndarray) and Tensor in (
-                    parameter.annotation,
-                    *get_args(parameter.annotation),
-                )
-                raise ArgumentError(
-                    f"{name} must be {_in_words(parameter.annotation)}, but found {each!r:.60}",
-                    hint="an array becomes a tensor with ggml.constant" if is_array else None,
-                )
+        for each in value if parameter.kind is parameter.VAR_POSITIONAL else [value]:
+            _check(name, each, parameter.annotation)
     return {name: _plain(value) for name, value in arguments.items()}
+
+
+def _check(name: str, value: Any, annotation: Any) -> None:
+    if not _fits(value, annotation):
+        lacks_wrapping = isinstance(value, np.ndarray) and Tensor in (annotation, *get_args(annotation))
+        raise ArgumentError(
+            f"{name} must be {_in_words(annotation)}, but found {value!r:.60}",
+            hint="an array becomes a tensor with ggml.constant" if lacks_wrapping else None,
+        )
 
 
 def _plain(value: Any) -> Any:
