@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
-from foldwise.compiler.errors import UnsupportedError
+from foldwise.building import build
 from foldwise.compiler.passes import run_passes
 from foldwise.compiler.runtime.executor import Interpreter
 from foldwise.compiler.runtime.model import Model
 from foldwise.compiler.text import to_text
 from foldwise.sources import Source, resolve, resolve_graph
+from foldwise.targets import backend_for
 
 
 def compile(
@@ -18,9 +19,8 @@ def compile(
     precision: str = "f32",
     dims: Mapping[str, int] | None = None,
 ) -> Model:
-    if target != "reference":
-        raise UnsupportedError(f"there is no target {target!r}")
-    return Model(resolve(source, dims), Interpreter)
+    backend = backend_for(target, threads, precision)
+    return Model(resolve(source, dims), (lambda graph: backend.load(build(graph, backend))) if backend else Interpreter)
 
 
 def dump(source: Source, after: str = "fuse-attention") -> str:

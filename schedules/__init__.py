@@ -1,1 +1,1 @@
-"""How each kind of kernel becomes loops, per target."""
+"""How each target computes each kind of kernel."""

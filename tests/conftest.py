@@ -11,6 +11,11 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "cpu"])
 def target(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu"])
+def compiled_target(request):
     return request.param

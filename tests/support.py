@@ -5,6 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import foldwise as fw
+from foldwise.compiler import ops
+from foldwise.compiler.ir import DType, Graph
+
 REPOSITORY = Path(__file__).resolve().parent.parent
 
 
@@ -25,3 +29,9 @@ def shared_folder(name):
     if not folder.is_dir():
         pytest.skip(f"needs the test data in ../shared/{name}")
     return folder
+
+
+def run_nodes(build, target, *arrays, **options):
+    """Compile `build`, a function from nodes to a node, and run it on `arrays`."""
+    inputs = [ops.input(f"x{number}", each.shape, DType.of(each.dtype)) for number, each in enumerate(arrays)]
+    return fw.compile(Graph({"y": build(*inputs)}, inputs), target, **options)(*arrays)

@@ -1,18 +1,44 @@
 """A kernel after code generation: machine code, and what it needs in order to run."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
+from foldwise.compiler.ir import DType
 from foldwise.compiler.kernels.packing import PACKINGS, Packing
+
+Knobs = Mapping[str, str]
+"""The option to take, as text, for some of a schedule's knobs."""
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A C function `symbol(*buffers, worker)`. All workers finish one phase before any starts the next."""
+    """A function `symbol(*buffers, worker)`. All workers finish one phase before any starts the next."""
 
     symbol: str
     workers: int
     buffers: tuple[str, ...]
+    threads: int = 1
+    """On a GPU a worker is a block of this many threads, and the function takes no `worker`."""
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A buffer of `size` elements that `packing` makes from the constant buffer `source`."""
+
+    source: str
+    packing: Packing
+    dtype: DType
+    size: int
+
+    def to_json(self) -> list[Any]:
+        return [self.source, type(self.packing).__name__, asdict(self.packing), self.dtype.name, self.size]
+
+    @staticmethod
+    def from_json(source: str, kind: str, fields: dict[str, Any], dtype: str, size: int) -> "Packed":
+        return Packed(source, PACKINGS[kind](**fields), DType[dtype], size)
 
 
 @dataclass(frozen=True)
@@ -21,23 +47,25 @@ class CompiledKernel:
     phases: tuple[Phase, ...]
     workspaces: dict[str, int]
     """The bytes of each buffer that lives only while the kernel runs."""
-    packings: dict[str, tuple[str, Packing]]
-    """For each packed buffer, the constant buffer that it is made from, and how."""
-    object_code: bytes
+    packed: dict[str, Packed]
+    space: dict[str, list[str]]
+    """Each knob's options. This code took the first."""
+    code: bytes
 
     def to_bytes(self) -> bytes:
-        packings = {name: (source, type(how).__name__, asdict(how)) for name, (source, how) in self.packings.items()}
-        header = [self.schedule, [asdict(phase) for phase in self.phases], self.workspaces, packings]
-        return json.dumps(header).encode() + b"\n" + self.object_code
+        packed = {name: each.to_json() for name, each in self.packed.items()}
+        header = [self.schedule, [asdict(phase) for phase in self.phases], self.workspaces, packed, self.space]
+        return json.dumps(header).encode() + b"\n" + self.code
 
     @staticmethod
     def from_bytes(data: bytes) -> "CompiledKernel":
-        header, _, object_code = data.partition(b"\n")
-        schedule, phases, workspaces, packings = json.loads(header)
+        header, _, code = data.partition(b"\n")
+        schedule, phases, workspaces, packed, space = json.loads(header)
         return CompiledKernel(
             schedule,
-            tuple(Phase(phase["symbol"], phase["workers"], tuple(phase["buffers"])) for phase in phases),
+            tuple(Phase(**{**phase, "buffers": tuple(phase["buffers"])}) for phase in phases),
             workspaces,
-            {name: (source, PACKINGS[kind](**fields)) for name, (source, kind, fields) in packings.items()},
-            object_code,
+            {name: Packed.from_json(*fields) for name, fields in packed.items()},
+            space,
+            code,
         )

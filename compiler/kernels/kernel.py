@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from foldwise.compiler.ir import Graph, Node, Op, Shape
+from foldwise.compiler.ir import DType, Graph, Node, Op, Shape
 from foldwise.compiler.ir.index import Index, Loop, ravel
 from foldwise.compiler.kernels.expressions import Anchored, Buffer, Expr, Load, Lookup, to_text
+from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.ops import Attention, Conv, Matmul
 
 
@@ -53,11 +54,18 @@ class Kernel:
     in_place: bool = False
     """`result` already holds the first operand."""
 
-    def finish(self, element: Expr, *index: Index) -> tuple[Index, Expr]:
-        """Where to store what, given the `element` of the anchor's result at `index`."""
-        values = {self.loop: ravel(index, self.shape)}
-        value = self.value.substitute(values).transform(lambda expr: element if isinstance(expr, Anchored) else expr)
-        return self.position.substitute(values), value
+    @property
+    def anchor_dtype(self) -> DType:
+        return next(expr.dtype for expr in self.value.walk() if isinstance(expr, Anchored))
+
+    @property
+    def store(self) -> Store:
+        return Store(self.result, self.position, self.value)
+
+    def finish(self, element: Expr, *index: Index) -> Store:
+        """The epilogue, given the `element` of the anchor's result at `index`."""
+        store = self.store.substitute({self.loop: ravel(index, self.shape)})
+        return replace(store, value=store.value.transform(lambda expr: element if isinstance(expr, Anchored) else expr))
 
     def transform(self, change: Callable[[Expr], Expr]) -> "Kernel":
         operands = tuple(replace(operand, value=operand.value.transform(change)) for operand in self.operands)

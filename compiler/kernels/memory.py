@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from foldwise.compiler.ir import Node
+import numpy as np
+
+from foldwise.compiler.ir import Array, Node
 from foldwise.compiler.kernels.in_place import overwritten
 from foldwise.compiler.kernels.kernel import Program
 
@@ -12,13 +14,13 @@ ALIGNMENT = 64
 
 
 class Place(NamedTuple):
-    """A byte offset in the arena, or the number of an array of the signature."""
+    """A byte offset in the arena or the weights, or the number of an array of the signature."""
 
-    region: Literal["arena", "input", "state", "output"]
+    region: Literal["arena", "weights", "input", "state", "output"]
     at: int
 
     def __str__(self) -> str:
-        return f"arena+{self.at}" if self.region == "arena" else f"{self.region} {self.at}"
+        return f"{self.region}+{self.at}" if self.region in ("arena", "weights") else f"{self.region} {self.at}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class _Block:
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(size: int) -> Array:
+    """Aligned bytes, which are not yet written."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
 def plan_memory(program: Program, workspaces: Sequence[Mapping[str, int]]) -> MemoryPlan:

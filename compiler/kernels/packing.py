@@ -40,7 +40,7 @@ class GroupsInside(Packing):
 
 @dataclass(frozen=True)
 class WinogradPanels(Packing):
-    """3x3 filters, transformed for output tiles of `tile` squared: `[blocks, points, panels, inputs, width]` in f32.
+    """3x3 filters, transformed for output tiles of `tile` squared: `[blocks, points, panels, inputs, width]`.
 
     A block is `panels` panels, which one job multiplies at every point before it goes on to the next block.
     """
@@ -48,12 +48,14 @@ class WinogradPanels(Packing):
     tile: int
     width: int
     panels: int
+    channels: int
+    """Along any further axes, the taps count as more inputs."""
 
     def apply(self, weights: Array) -> Array:
         filters = transforms(self.tile).filter
         both_axes = np.kron(filters, filters).astype(np.float32)
         blocks = Panels(self.width * self.panels).apply(weights)[0]
-        taps = blocks.reshape(len(blocks), 9, -1, self.panels, self.width).transpose(0, 1, 3, 2, 4)
+        taps = blocks.reshape(len(blocks), -1, 9, self.channels, self.panels, self.width).transpose(0, 2, 4, 1, 3, 5)
         return both_axes @ np.ascontiguousarray(taps, np.float32).reshape(len(blocks), 9, math.prod(taps.shape[2:]))
 
 

@@ -2,22 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.interpreter import evaluate
 from foldwise.compiler.ir import Array, Graph, Signature
-
-
-@dataclass(frozen=True)
-class KernelInfo:
-    name: str
-    """The ops that the kernel fuses, and its result's type."""
-    schedule: str
-    flops: int
-    """The arithmetic of its matmul or convolution as written, whatever algorithm computes it."""
-    bytes_moved: int
-    location: str
+from foldwise.compiler.kernels.executable import KernelInfo
 
 
 class Executor(ABC):

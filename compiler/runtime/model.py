@@ -9,8 +9,9 @@ import numpy as np
 
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir import Array, Graph, Signature, Template
+from foldwise.compiler.kernels.executable import KernelInfo
 from foldwise.compiler.runtime.arguments import as_arrays, by_name, conform
-from foldwise.compiler.runtime.executor import Executor, KernelInfo
+from foldwise.compiler.runtime.executor import Executor
 
 _MOST_SHAPES_KEPT = 16
 

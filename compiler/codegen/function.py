@@ -1,0 +1,152 @@
+"""Writes a TIR function statement by statement, with Python's `with` for its blocks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from tvm import ir, tirx
+
+from foldwise.compiler.codegen.terms import Term, element_type, i64, lanes_of, spread, stored_type, vector_type
+from foldwise.compiler.ir import DType
+from foldwise.compiler.kernels.expressions import Buffer
+
+Statement = Any
+
+
+class Variable:
+    """A value that can be assigned to. It ends up in a register."""
+
+    def __init__(self, function: "Function", initial: Term) -> None:
+        self._function, self._lanes = function, lanes_of(initial)
+        self._cell = function.allocate("v", vector_type(element_type(initial), self._lanes), 1)
+        self.set(initial)
+
+    def get(self) -> Term:
+        return tirx.BufferLoad(self._cell, [0])
+
+    def set(self, value: Term) -> None:
+        self._function.add(tirx.BufferStore(self._cell, spread(value, self._lanes), [0]))
+
+
+class Function:
+    """Each `Buffer` that it reads or writes, and has not allocated, becomes a pointer parameter."""
+
+    def __init__(self) -> None:
+        self.pointers: dict[str, Term] = {}
+        self._declared: dict[Buffer, Any] = {}
+        self._cells: dict[str, Any] = {}
+        self._prologue: list[Statement] = []
+        self._blocks: list[list[Statement]] = [[]]
+
+    def add(self, statement: Statement) -> None:
+        self._blocks[-1].append(statement)
+
+    def evaluate(self, call: Term) -> None:
+        self.add(tirx.Evaluate(call))
+
+    def bind(self, term: Term, name: str = "t") -> Term:
+        """A name for `term`, so that it is computed once, and here."""
+        if isinstance(term, tirx.Var | tirx.IntImm | tirx.FloatImm):
+            return term
+        if element_type(term) == "bool" and lanes_of(term) > 1:
+            return term  # a vector of bits has no place in memory; LLVM merges the repeats
+        if lanes_of(term) > 1:
+            term = self._hidden(term)
+        variable = tirx.Var(name, term.ty)
+        self.add(tirx.Bind(variable, term))
+        return variable
+
+    def variable(self, initial: Term) -> Variable:
+        return Variable(self, initial)
+
+    def allocate(self, name: str, element: str, size: int, scope: str = "") -> Any:
+        declared = tirx.decl_buffer((size,), element, name, scope=scope, layout=None)
+        self._prologue.append(tirx.AllocBuffer(declared))
+        return declared
+
+    def local(self, name: str, dtype: DType, size: int, scope: str = "") -> Buffer:
+        """A small buffer on the stack, or in the storage `scope` of a GPU."""
+        buffer = Buffer(f"{name}{len(self._declared)}", dtype, size)
+        self._declared[buffer] = self.allocate(buffer.name, stored_type(dtype), size, scope)
+        return buffer
+
+    def part(self, whole: Buffer, start: Term, size: int) -> Buffer:
+        """`size` elements of `whole`. `start` may depend on the function's parameters only."""
+        buffer = Buffer(f"{whole.name}_part", whole.dtype, size)
+        self._declare(buffer, tirx.address_of(self.read(whole, start)))
+        return buffer
+
+    def alias(self, buffer: Buffer, address: Term) -> None:
+        """`buffer` is at the `address` that an integer parameter holds."""
+        self._declare(buffer, tirx.reinterpret(_pointer_type(buffer), address))
+
+    def read(self, buffer: Buffer, index: Term) -> Term:
+        """The element as it is stored."""
+        return tirx.BufferLoad(self._tir_buffer(buffer), [index])
+
+    def write(self, buffer: Buffer, index: Term, value: Term) -> None:
+        self.add(tirx.BufferStore(self._tir_buffer(buffer), spread(value, lanes_of(index)), [index]))
+
+    @contextmanager
+    def loop(self, count: Term | int, name: str = "i", kind: int = tirx.ForKind.SERIAL) -> Iterator[Term]:
+        if isinstance(count, int) and count == 1:
+            yield i64(0)
+            return
+        counter, extent = tirx.Var(name, "int64"), self.bind(i64(count))
+        with self.block(lambda body: tirx.For(counter, i64(0), extent, kind, body)):
+            yield counter
+
+    @contextmanager
+    def span(self, start: Term | int, stop: Term | int, name: str = "i") -> Iterator[Term]:
+        first = self.bind(i64(start))
+        with self.loop(stop - start, name) as counter:
+            yield self.bind(first + counter, name)
+
+    def repeat_while(self, condition: Term) -> AbstractContextManager[None]:
+        return self.block(lambda body: tirx.While(condition, body))
+
+    def when(self, condition: Term) -> AbstractContextManager[None]:
+        return self.block(lambda body: tirx.IfThenElse(condition, body, None))
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        """Follows a `when`."""
+        branch = self._blocks[-1].pop()
+        return self.block(lambda body: tirx.IfThenElse(branch.condition, branch.then_case, body))
+
+    @contextmanager
+    def block(self, enclose: Callable[[Statement], Statement]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self.add(enclose(body))
+
+    def body(self) -> Statement:
+        return _sequence([*self._prologue, *self._blocks[0]])
+
+    def _hidden(self, vector: Term) -> Term:
+        """TVM analyses the range of whatever gets a name, and fails on vectors. It leaves a load alone."""
+        kind = str(vector.ty.dtype)
+        if kind not in self._cells:
+            self._cells[kind] = self.allocate("cell", kind, 1)
+        self.add(tirx.BufferStore(self._cells[kind], vector, [0]))
+        return tirx.BufferLoad(self._cells[kind], [0])
+
+    def _tir_buffer(self, buffer: Buffer) -> Any:
+        if buffer not in self._declared:
+            pointer = tirx.Var(buffer.name, _pointer_type(buffer))
+            self._declare(buffer, self.pointers.setdefault(buffer.name, pointer))
+        return self._declared[buffer]
+
+    def _declare(self, buffer: Buffer, address: Term) -> None:
+        element, alignment = stored_type(buffer.dtype), buffer.dtype.itemsize
+        declared = tirx.decl_buffer((i64(buffer.size),), element, buffer.name, data_alignment=alignment, layout=None)
+        self._prologue.append(tirx.DeclBuffer(declared, data=address))
+        self._declared[buffer] = declared
+
+
+def _pointer_type(buffer: Buffer) -> Any:
+    return ir.PointerType(ir.PrimType(stored_type(buffer.dtype)), "global")
+
+
+def _sequence(statements: list[Statement]) -> Statement:
+    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)

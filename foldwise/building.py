@@ -1,0 +1,54 @@
+"""The whole way from a graph to an executable."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from foldwise.compiler.ir import Graph
+from foldwise.compiler.kernels import Program, lower
+from foldwise.compiler.kernels.compiled import CompiledKernel
+from foldwise.compiler.kernels.executable import Executable, link
+from foldwise.compiler.passes import optimise
+from foldwise.compiler.runtime.threads import usable_cores
+from foldwise.schedules.backend import Backend
+
+T = TypeVar("T")
+
+_SECONDS_BEFORE_PROGRESS = 1.0
+
+
+def plan_program(graph: Graph, backend: Backend) -> Program:
+    return lower(optimise(graph, exact=backend.precision == "exact"))
+
+
+def build(graph: Graph, backend: Backend) -> Executable:
+    program = plan_program(graph, backend)
+    return backend.complete(link(program, compile_steps(program, backend)))
+
+
+def compile_steps(program: Program, backend: Backend) -> Sequence[CompiledKernel]:
+    """Equal kernels compile once. Threads help, because LLVM runs without the GIL."""
+    fingerprints = [step.kernel.fingerprint for step in program.steps]
+    distinct = {fingerprint: step.kernel for fingerprint, step in zip(fingerprints, program.steps, strict=True)}
+    pool = ThreadPoolExecutor(len(usable_cores()))
+    try:
+        results = pool.map(lambda kernel: backend.compile(kernel, {}), distinct.values())
+        compiled = dict(zip(distinct, _with_progress(results, len(distinct)), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [compiled[fingerprint] for fingerprint in fingerprints]
+
+
+def _with_progress(results: Iterable[T], count: int) -> Iterator[T]:
+    """A bar, once the work has turned out to be long."""
+    results, start = iter(results), time.monotonic()
+    for done, result in enumerate(results, 1):
+        yield result
+        if time.monotonic() - start > _SECONDS_BEFORE_PROGRESS and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import track
+
+            console = Console(stderr=True)
+            yield from track(results, "Compiling kernels", count, done, console=console, transient=True)

@@ -1,0 +1,50 @@
+"""The CPU target. `rules.py` lists its schedules."""
+
+from dataclasses import replace
+
+from foldwise.compiler.cache import cached, digest
+from foldwise.compiler.errors import UnsupportedError
+from foldwise.compiler.kernels import Kernel
+from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
+from foldwise.compiler.kernels.executable import Executable
+from foldwise.compiler.runtime.cpu import CpuExecutor
+from foldwise.compiler.runtime.executor import Executor
+from foldwise.schedules.backend import Backend, Listing
+from foldwise.schedules.cpu.machine import Machine, instruction_set
+
+
+class CpuBackend(Backend):
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        self.machine, self.precision = Machine(instruction_set(model), threads, precision), precision
+
+    def __str__(self) -> str:
+        return str(self.machine)
+
+    def generate(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel:
+        from foldwise.schedules.cpu.generate import compile_kernel
+
+        return compile_kernel(kernel, self.machine, symbol, knobs)
+
+    def listing(self, kernel: Kernel, knobs: Knobs, stage: Listing) -> str:
+        from foldwise.schedules.cpu.generate import list_kernel
+
+        return list_kernel(kernel, self.machine, knobs, stage)
+
+    def complete(self, executable: Executable) -> Executable:
+        def generate() -> bytes:
+            from foldwise.schedules.cpu.generate import compile_entry_point
+
+            return compile_entry_point(executable.phases, self.machine)
+
+        if not executable.launches:
+            return executable
+        return replace(executable, code=[*executable.code, cached(digest(str(self), executable.phases), generate)])
+
+    def load(self, executable: Executable) -> Executor:
+        isa = self.machine.isa
+        if not isa.runs_here:
+            raise UnsupportedError(
+                f"this processor cannot run {isa.name} code",
+                hint='compile with target="cpu"; `dump` shows the code of any target',
+            )
+        return CpuExecutor(executable)

@@ -1,0 +1,36 @@
+"""Schedules a kernel and has TVM turn it into machine code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+
+from foldwise.compiler.codegen import llvm
+from foldwise.compiler.kernels import Kernel
+from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs, Phase
+from foldwise.schedules.backend import Listing
+from foldwise.schedules.cpu.machine import Machine
+from foldwise.schedules.cpu.plan import CpuPlan
+from foldwise.schedules.cpu.rules import RULES
+from foldwise.schedules.plan import write_schedule
+
+
+def compile_kernel(kernel: Kernel, machine: Machine, symbol: str, knobs: Knobs) -> CompiledKernel:
+    plan = write_schedule(CpuPlan(kernel, machine, symbol, knobs), RULES)
+    return plan.compiled(llvm.object_code(llvm.build(plan.functions, _target(machine))))
+
+
+def list_kernel(kernel: Kernel, machine: Machine, knobs: Knobs, stage: Listing) -> str:
+    functions = write_schedule(CpuPlan(kernel, machine, "kernel", knobs), RULES).functions
+    if stage == "tir":
+        return str(tvm.IRModule(functions).script())
+    return str(llvm.build(functions, _target(machine)).inspect_source("asm" if stage == "asm" else "ll"))
+
+
+def compile_entry_point(phases: Sequence[Phase], machine: Machine) -> bytes:
+    target = _target(machine)
+    return llvm.object_code(llvm.build(llvm.entry_point(phases, target), target))
+
+
+def _target(machine: Machine) -> Any:
+    return llvm.llvm_target(machine.isa.architecture, machine.isa.llvm_cpu)

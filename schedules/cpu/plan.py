@@ -1,0 +1,75 @@
+"""What a CPU rule writes its schedule into: phases of code, and the memory that they need."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from foldwise.compiler.codegen.function import Function
+from foldwise.compiler.codegen.llvm import c_function
+from foldwise.compiler.codegen.terms import Term, i64, quotient, remainder
+from foldwise.compiler.ir import DType
+from foldwise.compiler.kernels.compiled import Knobs, Phase
+from foldwise.compiler.kernels.expressions import Buffer
+from foldwise.compiler.kernels.kernel import Kernel
+from foldwise.compiler.kernels.memory import aligned
+from foldwise.schedules.cpu.machine import Machine
+from foldwise.schedules.cpu.vectors import VectorScope
+from foldwise.schedules.plan import Plan
+
+_LEAST_CYCLES_PER_WORKER = 10_000  # a few times what it costs to start one
+_JOBS_PER_WORKER = 16  # enough for one job more or less not to matter
+
+
+@dataclass(frozen=True)
+class Team:
+    """The workers of a phase. Each runs the same function, with its own number."""
+
+    size: int
+    worker: Term
+
+    def share(self, count: int) -> tuple[Term | int, Term | int]:
+        """The start and the end of this worker's part of `range(count)`."""
+        if self.size == 1:
+            return 0, count
+        return quotient(self.worker * count, self.size), quotient((self.worker + 1) * count, self.size)
+
+    @contextmanager
+    def loops(self, function: Function, counts: Sequence[int]) -> Iterator[list[Term]]:
+        """This worker's iterations of a nest. As few outer loops are fused as give each worker an even share."""
+        fused, jobs = 0, 1
+        while fused < len(counts) and jobs % self.size and jobs < _JOBS_PER_WORKER * self.size:
+            fused, jobs = fused + 1, jobs * counts[fused]
+        with ExitStack() as stack:
+            job = stack.enter_context(function.span(*self.share(jobs), "job"))
+            counters = []
+            for count in counts[:fused]:
+                jobs //= count
+                counters.append(function.bind(remainder(quotient(job, jobs), count)))
+            yield counters + [stack.enter_context(function.loop(count)) for count in counts[fused:]]
+
+
+ALONE = Team(1, i64(0))
+
+
+class CpuPlan(Plan):
+    def __init__(self, kernel: Kernel, machine: Machine, symbol: str, knobs: Knobs) -> None:
+        super().__init__(kernel, symbol, knobs)
+        self.machine, self.isa = machine, machine.isa
+
+    def workers_for(self, cycles: float) -> int:
+        return max(min(self.machine.threads, int(cycles / _LEAST_CYCLES_PER_WORKER)), 1)
+
+    @contextmanager
+    def phase(self, workers: int) -> Iterator[tuple[VectorScope, Team]]:
+        function, team = Function(), Team(workers, tirx.Var("worker", "int64"))
+        yield VectorScope(function, self.isa), team
+        symbol = f"{self.symbol}_{len(self.phases)}"
+        self.functions[symbol] = c_function(symbol, function, [team.worker])
+        self.phases.append(Phase(symbol, workers, tuple(function.pointers)))
+
+    def scratch(self, scope: VectorScope, team: Team, dtype: DType, size: int) -> Buffer:
+        """A workspace of which each worker has its own."""
+        stride = aligned(size * dtype.itemsize) // dtype.itemsize
+        return scope.function.part(self.workspace(dtype, team.size * stride), team.worker * stride, size)

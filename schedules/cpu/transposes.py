@@ -1,0 +1,84 @@
+"""A nest that reads along one loop and writes along another, as square tiles that are transposed in registers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from foldwise.compiler.codegen.terms import Term, least
+from foldwise.compiler.ir.index import Loop
+from foldwise.compiler.kernels.expressions import Guarded, Load, Reduction
+from foldwise.compiler.kernels.stores import Store
+from foldwise.schedules.cpu.math import pick
+from foldwise.schedules.cpu.plan import Team
+from foldwise.schedules.cpu.vectors import VectorScope
+
+_LARGEST_TILE = 8
+_BLOCK_ELEMENTS = 8192
+
+
+@dataclass(frozen=True)
+class Transposition:
+    store: Store
+    others: list[Loop]
+    read: Loop
+    written: Loop
+    loads: list[Load]
+    """Those that run along `read`."""
+    tile: int
+
+    @staticmethod
+    def find(loops: Sequence[Loop], store: Store, lanes: int) -> "Transposition | None":
+        tile = min(lanes, _LARGEST_TILE)
+        long = [loop for loop in loops if loop.extent >= tile]
+        written = next((loop for loop in long if store.position.stride(loop) == 1), None)
+        if written is None or any(isinstance(expr, Guarded | Reduction) for expr in store.value.walk()):
+            return None
+        strided = [load for load in store.value.loads() if abs(load.index.stride(written) or 0) > 1]
+        for read in long:
+            if loads := [load for load in strided if load.index.stride(read) == 1]:
+                others = [loop for loop in loops if loop not in (read, written)]
+                return Transposition(store, others, read, written, loads, tile)
+        return None
+
+    def emit(self, scope: VectorScope, team: Team) -> None:
+        """The innermost loop follows a few long runs of the side whose runs lie far apart.
+
+        It is blocked, so that the other side, which is compact, stays in cache until all of it is used.
+        """
+        near = {
+            self.written: abs(self.loads[0].index.stride(self.written) or 0),
+            self.read: abs(self.store.position.stride(self.read) or 0),
+        }
+        inner, outer = sorted(near, key=near.__getitem__)
+        tiles = {loop: -(-loop.extent // self.tile) for loop in near}
+        block = min(max(_BLOCK_ELEMENTS // max(near[inner], 1) // self.tile, 16), tiles[inner])
+        counts = [*(loop.extent for loop in self.others), -(-tiles[inner] // block), tiles[outer]]
+        with team.loops(scope.function, counts) as (*counters, block_number, outer_tile):
+            for loop, counter in zip(self.others, counters, strict=True):
+                scope = scope.at(loop, counter)
+            first = block_number * block
+            with scope.function.span(first, least(first + block, tiles[inner])) as inner_tile:
+                numbers = {inner: inner_tile, outer: outer_tile}
+                corner = {loop: least(numbers[loop] * self.tile, loop.extent - self.tile) for loop in numbers}
+                self._emit_tile(scope, *(scope.function.bind(corner[loop]) for loop in (self.read, self.written)))
+
+    def _emit_tile(self, scope: VectorScope, read: Term, written: Term) -> None:
+        runs = [scope.at(self.written, written + n).across(self.read, read, self.tile) for n in range(self.tile)]
+        tiles = [_transposed(scope, [run.value(load) for run in runs]) for load in self.loads]
+        for n in range(self.tile):
+            run = scope.at(self.read, read + n).across(self.written, written, self.tile)
+            for load, tile in zip(self.loads, tiles, strict=True):
+                run = run.at(load, tile[n])
+            run.store(self.store)
+
+
+def _transposed(scope: VectorScope, rows: list[Term]) -> list[Term]:
+    """Each round swaps one bit of the row's number with the same bit of the lane's."""
+    size, bit = len(rows), 1
+    while bit < size:
+        low = [lane - bit + size if lane & bit else lane for lane in range(size)]
+        high = [lane + size if lane & bit else lane + bit for lane in range(size)]
+        rows = [
+            scope.function.bind(pick([rows[n & ~bit], rows[n | bit]], high if n & bit else low)) for n in range(size)
+        ]
+        bit *= 2
+    return rows

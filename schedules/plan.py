@@ -1,0 +1,73 @@
+"""What every target's schedules have in common: ordered rules, their knobs, and the memory that they ask for."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from foldwise.compiler.ir import DType, Op
+from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs, Packed, Phase
+from foldwise.compiler.kernels.expressions import Buffer
+from foldwise.compiler.kernels.kernel import Kernel
+from foldwise.compiler.kernels.packing import Packing
+
+T = TypeVar("T")
+
+
+class Plan:
+    """One kernel's schedule, while a rule writes it."""
+
+    def __init__(self, kernel: Kernel, symbol: str, knobs: Knobs) -> None:
+        self.kernel, self.symbol = kernel, symbol
+        self.functions: dict[str, Any] = {}
+        self.phases: list[Phase] = []
+        self.notes: list[str] = []
+        """The rule's name, then whatever else a profile should show."""
+        self._knobs = knobs
+        self._space: dict[str, list[str]] = {}
+        self._workspaces: dict[str, int] = {}
+        self._packings: dict[str, Packed] = {}
+
+    def knob(self, name: str, options: Iterable[T]) -> T:
+        """The option that tuning chose, or else the first. The options are all that the tuner searches."""
+        by_text = {str(option): option for option in options}
+        chosen = self._knobs[name] if self._knobs.get(name) in by_text else next(iter(by_text))
+        self._space[name] = [chosen, *(text for text in by_text if text != chosen)]
+        return by_text[chosen]
+
+    def workspace(self, dtype: DType, size: int) -> Buffer:
+        """Memory that lives while the kernel runs."""
+        buffer = Buffer(f"work{len(self._workspaces)}", dtype, size)
+        self._workspaces[buffer.name] = buffer.nbytes
+        return buffer
+
+    def packed(self, constant: Buffer, packing: Packing, dtype: DType, size: int) -> Buffer:
+        """`constant` as `packing` rearranges it when the model is loaded."""
+        buffer = Buffer(f"packed{len(self._packings)}", dtype, size, is_constant=True)
+        self._packings[buffer.name] = Packed(constant.name, packing, dtype, size)
+        return buffer
+
+    def compiled(self, code: bytes) -> CompiledKernel:
+        schedule = " ".join(self.notes)
+        return CompiledKernel(schedule, tuple(self.phases), self._workspaces, self._packings, self._space, code)
+
+
+P = TypeVar("P", bound=Plan)
+
+
+@dataclass(frozen=True)
+class Rule(Generic[P]):
+    name: str
+    applies: Callable[[P], bool]
+    write: Callable[[P], None]
+
+
+def anchored_by(op: type[Op]) -> Callable[[Plan], bool]:
+    return lambda plan: isinstance(plan.kernel.anchor, op)
+
+
+def write_schedule(plan: P, rules: Sequence[Rule[P]]) -> P:
+    """The first rule that applies writes the schedule. The last must always apply."""
+    rule = next(rule for rule in rules if rule.applies(plan))
+    plan.notes.append(rule.name)
+    rule.write(plan)
+    return plan
