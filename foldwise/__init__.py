@@ -1,6 +1,6 @@
 """Foldwise compiles ggml-like tensor graphs of any rank to fast code."""
 
-from foldwise.api import compile, dump
+from foldwise.api import compile, dump, save_ir
 from foldwise.compiler.errors import ArgumentError, Error, FormatError, ShapeError, UnsupportedError
 from foldwise.compiler.ir import Graph, Tensor
 from foldwise.compiler.runtime.model import Model
@@ -18,4 +18,5 @@ __all__ = [
     "compile",
     "dump",
     "grad",
+    "save_ir",
 ]

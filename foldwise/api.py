@@ -1,12 +1,16 @@
 """The functions that `import foldwise` gives."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
+from foldwise import dumping
 from foldwise.building import build
-from foldwise.compiler.passes import run_passes
+from foldwise.compiler import text
+from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.runtime.executor import Interpreter
 from foldwise.compiler.runtime.model import Model
-from foldwise.compiler.text import to_text
+from foldwise.schedules.backend import Backend
 from foldwise.sources import Source, resolve, resolve_graph
 from foldwise.targets import backend_for
 
@@ -19,9 +23,52 @@ def compile(
     precision: str = "f32",
     dims: Mapping[str, int] | None = None,
 ) -> Model:
+    """Compile a tensor, a list or dict of tensors, a `Graph`, or an `.onnx` or `.fwir` file.
+
+    `threads` defaults to the cores that the process may use. `precision="exact"` forbids Winograd convolution, and
+    keeps every rounding that the graph asks for. `dims` binds named dimensions; any left are bound at each call.
+    """
     backend = backend_for(target, threads, precision)
     return Model(resolve(source, dims), (lambda graph: backend.load(build(graph, backend))) if backend else Interpreter)
 
 
-def dump(source: Source, after: str = "fuse-attention") -> str:
-    return to_text(next(graph for name, graph in run_passes(resolve_graph(source)) if name == after))
+def dump(
+    source: Source,
+    after: str = "import",
+    *,
+    diff: bool = False,
+    format: str = "text",
+    target: str = "cpu",
+    threads: int | None = None,
+    precision: str = "f32",
+    dims: Mapping[str, int] | None = None,
+) -> str:
+    """The IR after a pass or after "all" of them, or the generated code as "tir", "source" or "asm".
+
+    `diff` shows only what the pass changed. `format` is "text", "dot" or "svg". The rest is as for `compile`.
+    """
+    return dumping.dump(
+        resolve_graph(source, dims), _compiling_backend(target, threads, precision), after, diff, format
+    )
+
+
+def save_ir(
+    source: Source,
+    path: str | os.PathLike[str],
+    after: str = "import",
+    *,
+    precision: str = "f32",
+    dims: Mapping[str, int] | None = None,
+) -> None:
+    """Write IR text that `compile` reads, and beside it NAME.weights.npz with the weights that the text names."""
+    if after not in dumping.GRAPH_STAGES:
+        raise ArgumentError(f"IR can be saved after {', '.join(dumping.GRAPH_STAGES)}, but not after {after!r}")
+    backend = _compiling_backend("cpu", None, precision)
+    text.save(dumping.snapshot_after(after, resolve_graph(source, dims), backend).graph, Path(path))
+
+
+def _compiling_backend(target: str, threads: int | None, precision: str) -> Backend:
+    backend = backend_for(target, threads, precision)
+    if backend is None:
+        raise ArgumentError('the "reference" target runs the graph as it is, with no passes and no code')
+    return backend

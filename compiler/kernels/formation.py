@@ -120,7 +120,10 @@ class _Former:
             return False
         if isinstance(draft.root.op, _REDUCTIONS) and rows != draft.loop.index:
             return False
-        return node in self.after_reduction and max(context.repeats, draft.root.size // node.size) <= _LONGEST_FUSED_ROW
+        return (
+            node in self.after_reduction
+            and max(int(context.repeats), draft.root.size // node.size) <= _LONGEST_FUSED_ROW
+        )
 
     @staticmethod
     def _needs_rows(use: Use) -> bool:

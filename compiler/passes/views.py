@@ -71,8 +71,8 @@ def base_of(node: Node) -> Node:
 
 def trace(node: Node, position: Index) -> tuple[Node, Index]:
     """The node, and the position in it, that views show at `position` of `node`. It stops at a pad."""
-    while isinstance(node.op, View) and not isinstance(node.op, Pad):
-        node, position = node.operands[0], node.op.source_position(position, node.type, node.operands[0].type)
+    while isinstance(view := node.op, View) and not isinstance(view, Pad):
+        node, position = node.operands[0], view.source_position(position, node.type, node.operands[0].type)
     return node, position
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from foldwise.compiler.errors import ArgumentError, ShapeError
-from foldwise.compiler.ir import Array, DType, TensorType
+from foldwise.compiler.ir import Array, DType, Signature, TensorType
 
 
 def by_name(names: Sequence[str], positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,3 +62,14 @@ def _convert(name: str, array: Array, dtype: DType) -> Array:
 
 def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[next((axis for axis, size in enumerate(shape) if size != 1), len(shape)) :]
+
+
+def sample_inputs(signature: Signature) -> dict[str, Array]:
+    """Seeded values for timing and checking: normal floats, and ones for the rest, which suit masks and indices."""
+    generator = np.random.default_rng(0)
+    return {
+        name: (generator.standard_normal(each.shape) if each.dtype.is_float else np.ones(each.shape)).astype(
+            each.dtype.numpy
+        )
+        for name, each in signature.inputs.items()
+    }

@@ -228,7 +228,7 @@ def _transform(
     place: Callable[[Index, Index], tuple[Buffer, Index]],
 ) -> None:
     """`matrix @ elements @ matrix.T` for each channel: first down the columns, then along the rows."""
-    function, (size, side), width = scope.function, matrix.shape, min(_LINE, channel.extent)
+    function, (size, side), width = scope.function, map(int, matrix.shape), min(_LINE, channel.extent)
     halfway, start = function.local("halfway", DType.f32, size * side * width), Loop("start", channel.extent)
     y, x = Loop("down", size), Loop("along", side)
 

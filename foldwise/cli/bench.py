@@ -1,0 +1,82 @@
+"""Time a model, and on request each of its kernels."""
+
+import json
+import statistics
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from foldwise.cli import options as shared
+from foldwise.compiler.ir import Array
+from foldwise.compiler.kernels.executable import KernelInfo
+from foldwise.compiler.runtime.arguments import sample_inputs
+from foldwise.compiler.runtime.model import Model
+
+_FEWEST_RUNS = 3
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    shared.add_source(parser)
+    shared.add_inputs(parser)
+    parser.add_argument("--seconds", type=float, default=2.0, help="how long to keep calling the model")
+    parser.add_argument("--profile", action="store_true", help="time each kernel too")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+
+
+def main(options: Namespace) -> None:
+    start = time.perf_counter()
+    model = shared.model_of(options)
+    inputs = shared.inputs_of(options, model.input_names) if options.input else sample_inputs(model.signature)
+    model.run(inputs)
+    ready = time.perf_counter() - start
+    times = time_calls(model, inputs, options.seconds)
+    profile = model.profile(inputs, min(len(times), 50)) if options.profile else []
+
+    if options.json:
+        report = {
+            "first_answer_seconds": ready,
+            "best_seconds": min(times),
+            "median_seconds": statistics.median(times),
+            "runs": len(times),
+            "arena_bytes": model.arena_bytes,
+            "kernel_count": len(model.kernels),
+        }
+        kernels = {"kernels": [{**asdict(kernel), "seconds": seconds} for kernel, seconds in profile]}
+        print(json.dumps(report | kernels if options.profile else report, indent=2))
+        return
+    if profile:
+        print_profile(profile)
+    print(f"best {min(times) * 1e3:.3f} ms, median {statistics.median(times) * 1e3:.3f} ms of {len(times)} runs")
+    print(
+        f"{len(model.kernels)} kernels, {model.arena_bytes / 2**20:.1f} MiB of arena, first answer after {ready:.1f} s"
+    )
+
+
+def time_calls(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[float]:
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
+        model.run(inputs)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def print_profile(profile: Sequence[tuple[KernelInfo, float]]) -> None:
+    """A contraction's rate is in arithmetic as written, so Winograd may show more than the machine's peak."""
+    numbers = (Column(title, justify="right", no_wrap=True) for title in ("ms", "share", "rate"))
+    table = Table("kernel", "schedule", *numbers, "from", box=box.SIMPLE_HEAD)
+    total = sum(seconds for _, seconds in profile)
+    for kernel, seconds in profile:
+        work, unit = (kernel.flops, "GFLOP/s") if kernel.flops else (kernel.bytes_moved, "GB/s")
+        rate = f"{work / max(seconds, 1e-9) / 1e9:.1f} {unit}"
+        table.add_row(
+            kernel.name, kernel.schedule, f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}", rate, kernel.location
+        )
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)

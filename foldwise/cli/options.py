@@ -1,0 +1,110 @@
+"""The arguments that several subcommands share, and what they stand for."""
+
+import runpy
+import sys
+import traceback
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import Any
+
+from foldwise import api
+from foldwise.compiler.errors import ArgumentError, Error, FormatError
+from foldwise.compiler.files import read_arrays
+from foldwise.compiler.ir import Array
+from foldwise.compiler.runtime.model import Model
+from foldwise.sources import Source
+from foldwise.targets import PRECISIONS
+
+
+def add_source(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a .onnx or .fwir file, or file.py:function")
+    add_target(parser)
+    parser.add_argument(
+        "--dim", action="append", default=[], type=_dimension, metavar="NAME=SIZE", help="bind a named dimension"
+    )
+
+
+def add_target(parser: ArgumentParser) -> None:
+    parser.add_argument("--target", default="cpu", help="cpu, cuda, either with a model (cpu:haswell), or reference")
+    parser.add_argument("--threads", type=int, help="default: all the cores that the process may use")
+    parser.add_argument("--precision", choices=PRECISIONS, default="f32")
+
+
+def add_inputs(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--input", action="append", default=[], metavar="NAME=FILE.npy", help="or FILE.npz, for inputs by name"
+    )
+
+
+def target_options(options: Namespace) -> dict[str, Any]:
+    return {"target": options.target, "threads": options.threads, "precision": options.precision}
+
+
+def compile_options(options: Namespace) -> dict[str, Any]:
+    return target_options(options) | {"dims": dict(options.dim)}
+
+
+def model_of(options: Namespace) -> Model:
+    return api.compile(source_of(options), **compile_options(options))
+
+
+def source_of(options: Namespace) -> Source:
+    script, _, function = options.source.rpartition(":")
+    if script.lower().endswith(".py"):
+        return _call(Path(script), function)
+    if options.source.lower().endswith(".py"):
+        raise ArgumentError(f"name the function that builds the graph: {options.source}:function")
+    return Path(options.source)
+
+
+def inputs_of(options: Namespace, names: tuple[str, ...]) -> dict[str, Array]:
+    inputs: dict[str, Array] = {}
+    for argument in options.input:
+        name, path = _named_path(argument, names)
+        loaded = read_arrays(path)
+        if isinstance(loaded, dict):
+            if name is not None and name not in loaded and len(loaded) != 1:
+                raise ArgumentError(f"the file holds {list(loaded)}, but not {name!r}", location=str(path))
+            arrays = loaded if name is None else {name: loaded.get(name, next(iter(loaded.values())))}
+        elif name is not None or len(names) == 1:
+            arrays = {names[0] if name is None else name: loaded}
+        else:
+            raise ArgumentError(f"say which of the inputs {list(names)} the file is: --input NAME={argument}")
+        if twice := inputs.keys() & arrays.keys():
+            raise ArgumentError(f"input {min(twice)!r} is given twice")
+        inputs |= arrays
+    return inputs
+
+
+def _named_path(argument: str, names: tuple[str, ...]) -> tuple[str | None, Path]:
+    """Both a name and a path may hold `=`, so the model's own names are tried first."""
+    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
+    if name is None and "=" in argument and not Path(argument).exists():
+        name = argument.partition("=")[0]
+    return name, Path(argument if name is None else argument[len(name) + 1 :]).expanduser()
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise ArgumentTypeError(f"needs NAME=SIZE, such as batch=1, but found {text!r}")
+    return name, int(size)
+
+
+def _call(script: Path, function: str) -> Source:
+    if not script.is_file():
+        raise FormatError("there is no such file", location=str(script))
+    sys.path.insert(0, str(script.parent))  # as `python script.py` would
+    try:
+        build = runpy.run_path(str(script), run_name=script.stem).get(function)
+        if not callable(build):
+            raise ArgumentError(f"the file defines no function {function!r}", location=str(script))
+        source: Source = build()
+    except Error:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(script)]
+        raise Error(
+            f"{type(error).__name__}: {error}", location=f"{script}:{lines[-1] if lines else function}"
+        ) from None
+    return source

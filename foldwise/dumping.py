@@ -1,0 +1,132 @@
+"""The graph after each stage of compilation, as text or as a picture."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import cast, get_args
+
+from foldwise.building import compile_steps
+from foldwise.compiler.errors import ArgumentError
+from foldwise.compiler.ir import Graph, Node
+from foldwise.compiler.kernels import Program, Step, choose_layouts, form_kernels, update_in_place
+from foldwise.compiler.kernels.memory import plan_memory
+from foldwise.compiler.passes import pipeline, run_passes
+from foldwise.compiler.text import Printer
+from foldwise.compiler.text.picture import draw
+from foldwise.schedules.backend import Backend, Listing
+
+GRAPH_STAGES = ("import", *pipeline())
+STAGES = (*GRAPH_STAGES, "form-kernels", "choose-layouts", "plan-memory")
+LISTINGS: tuple[str, ...] = get_args(Listing)
+FORMATS = ("text", "dot", "svg")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    stage: str
+    graph: Graph
+    program: Program | None = None
+    remarks: tuple[str, ...] = ()
+    """A line for each kernel."""
+
+    def text(self) -> str:
+        """IR text, with each kernel as a comment under the node that it stores."""
+        printer, comments = Printer(self.graph), dict[Node, str]()
+        for number, step in enumerate(self.program.steps if self.program else ()):
+            reads = (
+                f"{buffer.name} = {printer.names[_shown(node, self.graph)]}" for buffer, node in step.arguments.items()
+            )
+            lines = [
+                f"kernel {number} reads {', '.join(reads) or 'nothing'}",
+                *step.kernel.lines(),
+                *self.remarks[number : number + 1],
+            ]
+            root = _shown(step.root, self.graph)
+            comments[root] = comments.get(root, "") + "\n  ".join(lines) + "\n"
+        return printer.text(comments)
+
+
+def snapshots(graph: Graph, backend: Backend) -> Iterator[Snapshot]:
+    """One for each of `STAGES`. Only the last needs any code to be generated."""
+    yield Snapshot("import", graph)
+    for stage, result in run_passes(graph, exact=backend.precision == "exact"):
+        yield Snapshot(stage, graph := result)
+    yield Snapshot("form-kernels", graph, program := form_kernels(graph))
+    yield Snapshot("choose-layouts", graph, program := update_in_place(choose_layouts(program)))
+    compiled = compile_steps(program, backend)
+    memory = plan_memory(program, [kernel.workspaces for kernel in compiled])
+    remarks = (
+        f"{kernel.schedule}; " + ", ".join(f"{name} at {place}" for name, place in places.items())
+        for kernel, places in zip(compiled, memory.places, strict=True)
+    )
+    yield Snapshot("plan-memory", graph, program, tuple(remarks))
+
+
+def snapshot_after(stage: str, graph: Graph, backend: Backend) -> Snapshot:
+    return next(snapshot for snapshot in snapshots(graph, backend) if snapshot.stage == stage)
+
+
+def dump(graph: Graph, backend: Backend, after: str, diff: bool, format: str) -> str:
+    _check_choice("after", after, (*STAGES, "all", *LISTINGS))
+    _check_choice("format", format, FORMATS)
+    if format != "text" and (diff or after not in STAGES):
+        raise ArgumentError(
+            f"a picture shows the graph after one pass, so it cannot show {'a diff' if diff else after}"
+        )
+    if after in LISTINGS:
+        if diff:
+            raise ArgumentError(f"a diff shows what a pass changed, and {after} is not a pass")
+        return _listing(graph, backend, cast(Listing, after))
+    if format != "text":
+        snapshot = snapshot_after(after, graph, backend)
+        return draw(snapshot.graph, [(step.name, step.nodes) for step in _steps(snapshot)], format)
+
+    sections, before = [], None
+    for snapshot in snapshots(graph, backend):
+        if after in ("all", snapshot.stage):
+            text = _diff(before, snapshot) if diff else snapshot.text()
+            sections.append(f"# after {snapshot.stage}\n{text}" if after == "all" else text)
+        if after == snapshot.stage:
+            break
+        before = snapshot
+    return "\n".join(sections)
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, but found {value!r}")
+
+
+def _steps(snapshot: Snapshot) -> list[Step]:
+    return list(snapshot.program.steps) if snapshot.program else []
+
+
+def _shown(node: Node, graph: Graph) -> Node:
+    """A copy is no node of the graph: it stands for what it copies."""
+    while node not in graph.dag:
+        node = node.operands[0]
+    return node
+
+
+def _listing(graph: Graph, backend: Backend, stage: Listing) -> str:
+    sections: dict[str, str] = {}
+    for number, step in enumerate(_steps(snapshot_after("choose-layouts", graph, backend))):
+        if (fingerprint := step.kernel.fingerprint) not in sections:
+            title = f"# kernel {number}: {step.name}"
+            sections[fingerprint] = f"{title}\n{backend.listing(step.kernel, {}, stage)}"
+    return "\n".join(sections.values())
+
+
+def _diff(before: Snapshot | None, after: Snapshot) -> str:
+    """Lines are compared without their nodes' numbers, which shift whenever a pass adds or removes one."""
+    old, new = before.text().splitlines() if before else [], after.text().splitlines()
+    bare_old, bare_new = ([re.sub(r"%\d+", "%", line) for line in text] for text in (old, new))
+    matcher = difflib.SequenceMatcher(None, bare_old, bare_new)
+    lines = [f"--- {before.stage if before else 'nothing'}", f"+++ {after.stage}"]
+    for group in matcher.get_grouped_opcodes(2):
+        lines.append("@@")
+        for tag, old_start, old_stop, new_start, new_stop in group:
+            lines += [] if tag == "equal" else [f"-{line}" for line in old[old_start:old_stop]]
+            lines += [f"{' ' if tag == 'equal' else '+'}{line}" for line in new[new_start:new_stop]]
+    return "\n".join(lines) + "\n"
