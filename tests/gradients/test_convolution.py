@@ -64,3 +64,12 @@ def test_the_patches_have_a_gradient_of_their_own():
     gradients = fw.grad(fw.Tensor(ops.matmul(ops.constant(weights), columns)), [fw.Tensor(columns)])
     (got,) = run(gradients, "reference")
     np.testing.assert_allclose(got, np.broadcast_to(weights.sum(2)[..., None], columns.shape), atol=1e-6)
+
+
+def test_both_gradients_of_a_large_convolution_need_less_memory_than_its_patches():
+    x, weights = ops.input("x", (1, 128, 256, 256)), ops.input("weights", (128, 128, 3, 3))
+    y = conv(x, weights, [Window(3, padding=(1, 1))] * 2)
+    upstream = fw.Tensor(ops.input("upstream", y.shape))
+    model = fw.compile(fw.grad(fw.Tensor(y), [fw.Tensor(x), fw.Tensor(weights)], upstream=upstream), target="cpu")
+    patch_bytes = 9 * x.type.nbytes
+    assert model.arena_bytes < patch_bytes / 2
