@@ -34,10 +34,10 @@ def test_f16_norms_do_not_overflow(target):
 
 
 def test_a_batched_product_of_rows(target):
-    a, b = (ggml.input(name, (64, 128, 12, 2)) for name in "ab")
+    a, b = (ggml.input(name, (64, 128, 12, 32)) for name in "ab")
     ones = np.ones(a.shape, "float32")
     got = fw.compile(ggml.mul_mat(a, b), target=target)(ones, ones)
-    np.testing.assert_array_equal(got, np.full((2, 12, 128, 128), 64, "float32"), strict=True)
+    assert (got.shape, got.min(), got.max()) == ((32, 12, 128, 128), 64, 64)
 
 
 @pytest.mark.parametrize("sinks", [None, [0.5], [-np.inf]])
