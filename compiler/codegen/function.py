@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from foldwise.compiler.codegen.terms import Term, element_type, i64, lanes_of, spread, stored_type, vector_type
+from foldwise.compiler.codegen.terms import Term, convert, element_type, i64, lanes_of, spread, stored_type, vector_type
 from foldwise.compiler.ir import DType
 from foldwise.compiler.kernels.expressions import Buffer
 
@@ -31,7 +31,8 @@ class Variable:
 class Function:
     """Each `Buffer` that it reads or writes, and has not allocated, becomes a pointer parameter."""
 
-    def __init__(self) -> None:
+    def __init__(self, index_type: str = "int64") -> None:
+        self.index_type = index_type
         self.pointers: dict[str, Term] = {}
         self._declared: dict[Buffer, Any] = {}
         self._cells: dict[str, Any] = {}
@@ -55,6 +56,11 @@ class Function:
         variable = tirx.Var(name, term.ty)
         self.add(tirx.Bind(variable, term))
         return variable
+
+    def as_index(self, value: Term | int) -> Term:
+        if isinstance(value, int | tirx.IntImm):
+            return tirx.IntImm(self.index_type, int(value))
+        return convert(value, self.index_type)
 
     def variable(self, initial: Term) -> Variable:
         return Variable(self, initial)
@@ -90,15 +96,15 @@ class Function:
     @contextmanager
     def loop(self, count: Term | int, name: str = "i", kind: int = tirx.ForKind.SERIAL) -> Iterator[Term]:
         if isinstance(count, int) and count == 1:
-            yield i64(0)
+            yield self.as_index(0)
             return
-        counter, extent = tirx.Var(name, "int64"), self.bind(i64(count))
-        with self.block(lambda body: tirx.For(counter, i64(0), extent, kind, body)):
+        counter, extent = tirx.Var(name, self.index_type), self.bind(self.as_index(count))
+        with self.block(lambda body: tirx.For(counter, self.as_index(0), extent, kind, body)):
             yield counter
 
     @contextmanager
     def span(self, start: Term | int, stop: Term | int, name: str = "i") -> Iterator[Term]:
-        first = self.bind(i64(start))
+        first = self.bind(self.as_index(start))
         with self.loop(stop - start, name) as counter:
             yield self.bind(first + counter, name)
 

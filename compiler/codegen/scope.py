@@ -61,7 +61,8 @@ class Scope:
     def at(self, key: Loop | Expr, value: Term | int) -> Self:
         """A nested scope in which a loop or an expression has `value`."""
         scope = self.nested()
-        scope._known[key] = self.function.bind(i64(value), key.name if isinstance(key, Loop) else "t")
+        term, name = (self.function.as_index(value), key.name) if isinstance(key, Loop) else (i64(value), "t")
+        scope._known[key] = self.function.bind(term, name)
         return scope
 
     @contextmanager
@@ -70,7 +71,7 @@ class Scope:
             yield self.at(loop, counter)
 
     def index(self, index: Index) -> Term:
-        total = i64(index.offset)
+        total = self.function.as_index(index.offset)
         for digit, weight in index.terms:
             term = quotient(self._source(digit.source), digit.stride)
             total = total + (term if digit.is_leading else remainder(term, digit.extent)) * weight
@@ -107,7 +108,7 @@ class Scope:
         if isinstance(source, Bounded):
             return self.index(source.value)
         if isinstance(source, Lookup):
-            return self.looked_up(self.read(source.buffer, source.position), source.extent)
+            return self.function.as_index(self.looked_up(self.read(source.buffer, source.position), source.extent))
         return self._known[source]
 
     def _address(self, position: Index) -> Term:
@@ -124,7 +125,7 @@ class Scope:
             case Literal(value=value):
                 return literal(value, expr.dtype)
             case Position(index=index):
-                return self.index(index)
+                return convert(self.index(index), "int64")
             case Load(buffer=buffer, index=index):
                 return self.read(buffer, index)
             case Call(function="cast", args=[x]):

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 from foldwise.compiler.codegen.terms import Term, quotient
 from foldwise.compiler.ir import DType
-from foldwise.compiler.ir.index import ravel
-from foldwise.compiler.kernels.contractions import Contraction, tabulate
-from foldwise.compiler.kernels.expressions import Buffer, Load, load
-from foldwise.compiler.kernels.packing import GroupsInside, Panels
-from foldwise.compiler.ops import Conv, Matmul
+from foldwise.compiler.kernels.contractions import Contraction
+from foldwise.compiler.kernels.expressions import Buffer, Load
+from foldwise.compiler.kernels.packing import Panels
+from foldwise.schedules.contractions import is_contraction, with_groups_inside
 from foldwise.schedules.cpu.nests import nest_phase
 from foldwise.schedules.cpu.plan import CpuPlan
 from foldwise.schedules.cpu.staging import (
@@ -28,10 +27,6 @@ _FEWEST_ROWS_IN_A_CHUNK = 96  # each chunk streams all the weights again
 _BYTES_PER_CYCLE = 8  # from beyond the core's own caches
 
 
-def is_contraction(plan: CpuPlan) -> bool:
-    return isinstance(plan.kernel.anchor, Matmul | Conv)
-
-
 def suits_tiles(plan: CpuPlan) -> bool:
     if not is_contraction(plan) or plan.kernel.anchor_dtype is not DType.f32:
         return False
@@ -42,13 +37,7 @@ def suits_tiles(plan: CpuPlan) -> bool:
 
 def write_direct(plan: CpuPlan) -> None:
     """Plain loops around a sum: for depthwise convolutions, dot products, integers and f64."""
-    product, weights = Contraction(plan.kernel), plan.kernel.operands[1]
-    if product.conv and weights.constant:
-        groups, depth, columns = weights.shape
-        packed = plan.packed(weights.constant, GroupsInside(), weights.constant.dtype, weights.constant.size)
-        regrouped = tabulate(weights.shape, lambda g, k, n: load(packed, ravel([k, g, n], [depth, groups, columns])))
-        product = product.with_operand(1, regrouped)
-    nest_phase(plan, *product.as_nest())
+    nest_phase(plan, *with_groups_inside(plan).as_nest())
 
 
 def write_tiled(plan: CpuPlan) -> None:

@@ -11,7 +11,7 @@ from foldwise.compiler.codegen.terms import Term, least
 from foldwise.compiler.ir.index import Loop
 from foldwise.compiler.kernels.stores import Store, outermost_reductions, refine
 from foldwise.schedules.cpu.plan import ALONE, CpuPlan, Team
-from foldwise.schedules.cpu.transposes import Transposition
+from foldwise.schedules.cpu.transposes import LARGEST_TILE, RegisterTransposition
 from foldwise.schedules.cpu.vectors import VectorScope, cost, cost_per_element
 
 _MOST_REDUCED_VECTORS = 8
@@ -34,7 +34,7 @@ def workers_for(plan: CpuPlan, loops: Sequence[Loop], store: Store) -> int:
 def emit_nest(scope: VectorScope, loops: Sequence[Loop], store: Store, team: Team = ALONE) -> None:
     """The iterations must be independent, and harmless to repeat: a last vector overlaps the one before it."""
     loops, store = refine(loops, store)
-    if transposition := Transposition.find(loops, store, scope.isa.lanes):
+    if transposition := RegisterTransposition.find(loops, store, min(scope.isa.lanes, LARGEST_TILE)):
         transposition.emit(scope, team)
         return
 

@@ -1,6 +1,7 @@
 """The CPU's schedule rules, in the order in which they are asked."""
 
 from foldwise.compiler.ops import Argsort, Attention, Scan, Scatter
+from foldwise.schedules.contractions import is_contraction
 from foldwise.schedules.cpu import attention, matmul, nests, ordered, winograd
 from foldwise.schedules.cpu.plan import CpuPlan
 from foldwise.schedules.plan import Rule, anchored_by
@@ -8,7 +9,7 @@ from foldwise.schedules.plan import Rule, anchored_by
 RULES: tuple[Rule[CpuPlan], ...] = (
     Rule("winograd", winograd.pays, winograd.write_winograd),
     Rule("tiled", matmul.suits_tiles, matmul.write_tiled),
-    Rule("direct", matmul.is_contraction, matmul.write_direct),
+    Rule("direct", is_contraction, matmul.write_direct),
     Rule("attention", anchored_by(Attention), attention.write_attention),
     Rule("scan", anchored_by(Scan), ordered.write_scan),
     Rule("scatter", anchored_by(Scatter), ordered.write_scatter),

@@ -1,44 +1,16 @@
 """A nest that reads along one loop and writes along another, as square tiles that are transposed in registers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from foldwise.compiler.codegen.terms import Term, least
-from foldwise.compiler.ir.index import Loop
-from foldwise.compiler.kernels.expressions import Guarded, Load, Reduction
-from foldwise.compiler.kernels.stores import Store
 from foldwise.schedules.cpu.math import pick
 from foldwise.schedules.cpu.plan import Team
 from foldwise.schedules.cpu.vectors import VectorScope
+from foldwise.schedules.transposition import Transposition
 
-_LARGEST_TILE = 8
+LARGEST_TILE = 8
 _BLOCK_ELEMENTS = 8192
 
 
-@dataclass(frozen=True)
-class Transposition:
-    store: Store
-    others: list[Loop]
-    read: Loop
-    written: Loop
-    loads: list[Load]
-    """Those that run along `read`."""
-    tile: int
-
-    @staticmethod
-    def find(loops: Sequence[Loop], store: Store, lanes: int) -> "Transposition | None":
-        tile = min(lanes, _LARGEST_TILE)
-        long = [loop for loop in loops if loop.extent >= tile]
-        written = next((loop for loop in long if store.position.stride(loop) == 1), None)
-        if written is None or any(isinstance(expr, Guarded | Reduction) for expr in store.value.walk()):
-            return None
-        strided = [load for load in store.value.loads() if abs(load.index.stride(written) or 0) > 1]
-        for read in long:
-            if loads := [load for load in strided if load.index.stride(read) == 1]:
-                others = [loop for loop in loops if loop not in (read, written)]
-                return Transposition(store, others, read, written, loads, tile)
-        return None
-
+class RegisterTransposition(Transposition):
     def emit(self, scope: VectorScope, team: Team) -> None:
         """The innermost loop follows a few long runs of the side whose runs lie far apart.
 
