@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+from tests.cuda.emulator import gpu_or_emulator
+from tests.cuda.emulator.isolation import separate_allocations
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -19,3 +22,17 @@ def target(request):
 @pytest.fixture(params=["cpu"])
 def compiled_target(request):
     return request.param
+
+
+@pytest.fixture
+def cuda_with_arena():
+    """The "cuda" target, on a GPU if there is one and otherwise on the emulator."""
+    with gpu_or_emulator():
+        yield "cuda"
+
+
+@pytest.fixture
+def cuda(cuda_with_arena):
+    """The same, with each tensor in an allocation of its own, so that an overrun of any is caught."""
+    with separate_allocations():
+        yield "cuda"

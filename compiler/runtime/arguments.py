@@ -7,6 +7,7 @@ import numpy as np
 
 from foldwise.compiler.errors import ArgumentError, ShapeError
 from foldwise.compiler.ir import Array, DType, Signature, TensorType
+from foldwise.compiler.runtime.cuda.arrays import DeviceArray, borrow, is_on_gpu
 
 
 def by_name(names: Sequence[str], positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,7 +19,8 @@ def by_name(names: Sequence[str], positional: Sequence[Any], keywords: Mapping[s
     return given | dict(keywords)
 
 
-def as_arrays(names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Array]:
+def as_arrays(names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each is a NumPy array, or a `DeviceArray` if it is on a GPU."""
     if not isinstance(given, Mapping):
         raise ArgumentError(f"run needs a dict of the inputs {list(names)}, but found {type(given).__name__}")
     if len(given) != len(names) or not all(name in given for name in names):
@@ -26,28 +28,37 @@ def as_arrays(names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Array
     return {name: _as_array(name, given[name]) for name in names}
 
 
-def _as_array(name: str, value: Any) -> Array:
+def _as_array(name: str, value: Any) -> Array | DeviceArray:
     if isinstance(value, np.ndarray):
         return value
     try:
+        if is_on_gpu(value):
+            return borrow(name, value)
         return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"input {name!r} cannot be read as an array in host memory: {error}") from None
+        raise ArgumentError(f"input {name!r} cannot be read as an array: {error}") from None
 
 
-def conform(name: str, array: Array, needed: TensorType) -> Array:
+def conform(name: str, array: Array | DeviceArray, needed: TensorType) -> Array:
     """`array` as a row-major array of the needed type. It is copied only if it is not one already."""
-    if array.shape != needed.shape and _without_leading_ones(array.shape) != _without_leading_ones(needed.shape):
-        fits_reversed = _without_leading_ones(array.shape[::-1]) == _without_leading_ones(needed.shape)
+    if isinstance(array, DeviceArray):
+        raise ArgumentError(f"input {name!r} is on a GPU, but the model needs it in host memory")
+    if array.shape != needed.shape:
+        check_shape(name, array.shape, needed)
+    if array.dtype != needed.dtype.numpy:
+        array = _convert(name, array, needed.dtype)
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def check_shape(name: str, shape: tuple[int, ...], needed: TensorType) -> None:
+    if _without_leading_ones(shape) != _without_leading_ones(needed.shape):
+        fits_reversed = _without_leading_ones(shape[::-1]) == _without_leading_ones(needed.shape)
         raise ShapeError(
-            f"input {name!r} has shape {array.shape}, but the model needs {needed.shape}",
+            f"input {name!r} has shape {shape}, but the model needs {needed.shape}",
             hint="the reversed shape would fit: arrays are in NumPy order, which is ggml's ne reversed"
             if fits_reversed
             else None,
         )
-    if array.dtype != needed.dtype.numpy:
-        array = _convert(name, array, needed.dtype)
-    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
 def _convert(name: str, array: Array, dtype: DType) -> Array:

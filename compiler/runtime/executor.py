@@ -2,11 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.interpreter import evaluate
-from foldwise.compiler.ir import Array, Graph, Signature
+from foldwise.compiler.ir import Array, Graph, Signature, TensorType
 from foldwise.compiler.kernels.executable import KernelInfo
+from foldwise.compiler.runtime.arguments import conform
 
 
 class Executor(ABC):
@@ -15,6 +19,14 @@ class Executor(ABC):
     signature: Signature
     kernels: Sequence[KernelInfo] = ()
     arena_bytes: int = 0
+
+    def accept(self, name: str, array: Any, needed: TensorType) -> Any:
+        """An input as `run` takes it. `array` is NumPy's, or one on a GPU."""
+        return conform(name, array, needed)
+
+    def new_state(self, needed: TensorType) -> Array:
+        """Zeros, in the memory where `run` updates a state most cheaply."""
+        return np.zeros(needed.shape, needed.dtype.numpy)
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[Array]:

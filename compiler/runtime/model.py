@@ -5,12 +5,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir import Array, Graph, Signature, Template
 from foldwise.compiler.kernels.executable import KernelInfo
-from foldwise.compiler.runtime.arguments import as_arrays, by_name, conform
+from foldwise.compiler.runtime.arguments import as_arrays, by_name
 from foldwise.compiler.runtime.executor import Executor
 
 _MOST_SHAPES_KEPT = 16
@@ -27,7 +25,7 @@ class Model:
         self._build = build
         self._lock = threading.Lock()
         self._by_key: dict[Hashable, Executor] = {}
-        self._state: dict[str, Array] = {}
+        self._made_state: dict[str, Array] | None = None
         self._template = source if isinstance(source, Template) else None
         self._latest: Executor | None = None
         if isinstance(source, Template):
@@ -35,13 +33,13 @@ class Model:
         else:
             self.input_names, self.output_names = tuple(source.inputs), tuple(source.outputs)
             self._latest = build(source)
-            self._state = {name: np.zeros(t.shape, t.dtype.numpy) for name, t in source.signature.states.items()}
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Inputs by name, as NumPy arrays or DLPack tensors. The outputs are the caller's to keep."""
         executor, arrays = self._prepare(inputs)
-        with self._lock if self._state else nullcontext():
-            return dict(zip(self.output_names, executor.run(arrays, list(self._state.values())), strict=True))
+        states = list(self._state.values())
+        with self._lock if states else nullcontext():
+            return dict(zip(self.output_names, executor.run(arrays, states), strict=True))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Inputs by position or keyword. Gives an array, or a tuple of them if there are several outputs."""
@@ -62,8 +60,9 @@ class Model:
 
     def reset(self) -> None:
         """Set every state back to zeros."""
+        states = self._state.values()
         with self._lock:
-            for array in self._state.values():
+            for array in states:
                 array[...] = 0
 
     @property
@@ -81,6 +80,16 @@ class Model:
         return self._executor.arena_bytes
 
     @property
+    def _state(self) -> dict[str, Array]:
+        """Made at its first use, so that compiling for a GPU needs none."""
+        if self._made_state is None:
+            with self._lock:
+                if self._made_state is None:
+                    types = {} if self._template else self.signature.states
+                    self._made_state = {name: self._executor.new_state(each) for name, each in types.items()}
+        return self._made_state
+
+    @property
     def _executor(self) -> Executor:
         if self._latest is None:
             raise ArgumentError("the model's shapes are not bound yet", hint="call it once, or compile it with dims=")
@@ -89,7 +98,7 @@ class Model:
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Executor, list[Array]]:
         arrays = as_arrays(self.input_names, inputs)
         executor = self._specialise(self._template, arrays) if self._template else self._executor
-        return executor, [conform(name, arrays[name], needed) for name, needed in executor.signature.inputs.items()]
+        return executor, [executor.accept(name, arrays[name], t) for name, t in executor.signature.inputs.items()]
 
     def _specialise(self, template: Template, arrays: Mapping[str, Array]) -> Executor:
         with self._lock:

@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
@@ -47,7 +48,8 @@ class Arguments:
                 hint="make that input an initialiser",
             )
         self.read.add(source.name)
-        return conform(source.name, self.arrays[source.name], source.type).reshape(source.type.shape).copy()
+        on_host = np.asarray(self.arrays[source.name])
+        return conform(source.name, on_host, source.type).reshape(source.type.shape).copy()
 
 
 def import_graph(model: StoredModel, types: Mapping[str, TensorType], arguments: Arguments) -> Graph:

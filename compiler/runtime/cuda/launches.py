@@ -1,0 +1,155 @@
+"""An executable's launches, loaded on the GPU as one CUDA graph. Callers make the context current."""
+
+import ctypes
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foldwise.compiler.errors import FormatError, UnsupportedError
+from foldwise.compiler.kernels.compiled import Phase
+from foldwise.compiler.kernels.executable import Executable
+from foldwise.compiler.kernels.memory import Place
+from foldwise.compiler.runtime.cuda import nvrtc
+from foldwise.compiler.runtime.cuda.driver import STREAM, device
+from foldwise.compiler.runtime.cuda.memory import Memory, upload
+
+
+def place_in_memory(executable: Executable) -> tuple[list[Memory], list[list[int]]]:
+    """The arena and the weights, and for each launch its arguments' addresses; those that a call brings are 0."""
+    regions = {"arena": Memory(executable.arena_bytes), "weights": Memory(executable.weights.nbytes)}
+    upload(regions["weights"].address, executable.weights)
+    return list(regions.values()), [
+        [regions[region].address + at if region in regions else 0 for region, at in launch.arguments]
+        for launch in executable.launches
+    ]
+
+
+class _Node:
+    """One launch. The driver reads its arguments through an array of pointers to them."""
+
+    def __init__(self, phase: Phase, function: Any, addresses: Sequence[int]) -> None:
+        self.arguments = (ctypes.c_uint64 * len(addresses))(*addresses)
+        first = ctypes.addressof(self.arguments)
+        self._pointers = (ctypes.c_void_p * len(addresses))(*range(first, first + ctypes.sizeof(self.arguments), 8))
+        self.parameters = parameters = device().api.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func = function
+        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = phase.workers, 1, 1
+        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = phase.threads, 1, 1
+        parameters.sharedMemBytes = phase.shared_bytes
+        parameters.kernelParams = ctypes.addressof(self._pointers)
+
+
+class Launches:
+    def __init__(self, executable: Executable) -> None:
+        self._gpu = device()
+        self._kernel_count = len(executable.kernels)
+        functions = self._load_functions(executable)
+        self._memory, addresses = place_in_memory(executable)
+        self._nodes: list[_Node] = []
+        self._kernel_of: list[int] = []
+        self._uses: dict[Place, list[tuple[int, int]]] = {}  # the number of a node, and of one of its arguments
+        for launch, arguments in zip(executable.launches, addresses, strict=True):
+            if launch.phase.workers:  # the driver refuses an empty grid
+                for position, place in enumerate(launch.arguments):
+                    self._uses.setdefault(place, []).append((len(self._nodes), position))
+                self._nodes.append(_Node(launch.phase, functions[launch.phase.symbol], arguments))
+                self._kernel_of.append(launch.kernel)
+        self._bound: dict[Place, int] = {}
+        self._graphs: dict[bool, _Graph] = {}
+
+    def bind(self, addresses: Mapping[Place, int]) -> None:
+        """Say where the inputs, states and outputs are. Only launches whose arguments have moved are touched."""
+        for place, address in addresses.items():
+            if self._bound.get(place) != address:
+                self._bound[place] = address
+                for number, position in self._uses.get(place, ()):
+                    self._nodes[number].arguments[position] = address
+                    for graph in self._graphs.values():
+                        graph.stale.add(number)
+
+    def run(self) -> None:
+        self._graph(is_timed=False).run()
+
+    def time_kernels(self) -> list[float]:
+        """The timers are nodes of the graph, so that no time that the host takes to launch a kernel is counted."""
+        graph, seconds = self._graph(is_timed=True), [0.0] * self._kernel_count
+        graph.run()
+        for kernel, (start, end) in zip(self._kernel_of, itertools.pairwise(graph.events), strict=True):
+            seconds[kernel] += self._gpu.call(self._gpu.api.cuEventElapsedTime, start, end) / 1000
+        return seconds
+
+    def _graph(self, is_timed: bool) -> "_Graph":
+        if is_timed not in self._graphs:
+            self._graphs[is_timed] = _Graph(self._nodes, is_timed)
+        return self._graphs[is_timed]
+
+    def _load_functions(self, executable: Executable) -> dict[str, Any]:
+        gpu, api, phases = self._gpu, self._gpu.api, executable.phases
+        if (needed := max((phase.shared_bytes for phase in phases), default=0)) > gpu.most_shared_bytes:
+            raise UnsupportedError(
+                f"a kernel needs {needed} bytes of shared memory, but this GPU has {gpu.most_shared_bytes} a block",
+                hint=f'compile the model for "cuda:{gpu.architecture}"',
+            )
+        modules = []
+        for image in nvrtc.compile_sources(executable.code, gpu.architecture):
+            modules.append(gpu.call(api.cuModuleLoadData, image))
+            gpu.release_with(self, api.cuModuleUnload, modules[-1])
+        functions = {}
+        for phase in phases:
+            function = gpu.call(api.cuModuleGetFunction, modules[_source_of(phase, executable)], phase.symbol.encode())
+            if phase.shared_bytes:  # more than 48 KiB, static memory included, has to be asked for
+                limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                gpu.call(api.cuFuncSetAttribute, function, limit, phase.shared_bytes)
+            functions[phase.symbol] = function
+        return functions
+
+
+def _source_of(phase: Phase, executable: Executable) -> int:
+    declaration = f" {phase.symbol}(".encode()
+    for number, source in enumerate(executable.code):
+        if declaration in source:
+            return number
+    raise FormatError(f"the model's CUDA code has no kernel {phase.symbol}")
+
+
+class _Graph:
+    """A chain of launches. If it is timed, an event is recorded at each end and between each two."""
+
+    def __init__(self, nodes: Sequence[_Node], is_timed: bool) -> None:
+        self._gpu = gpu = device()
+        self._nodes = nodes
+        self.stale: set[int] = set()
+        """The numbers of the nodes whose arguments have changed since the last run."""
+        self.events: list[Any] = []
+        self._last: list[Any] = []
+        self._graph = gpu.call(gpu.api.cuGraphCreate, 0)  # kept, since its nodes are the names of the instance's
+        gpu.release_with(self, gpu.api.cuGraphDestroy, self._graph)
+        self._handles = []
+        if is_timed:
+            self._append_event()
+        for node in nodes:
+            self._handles.append(self._append(gpu.api.cuGraphAddKernelNode, node.parameters))
+            if is_timed:
+                self._append_event()
+        self._instance = gpu.call(gpu.api.cuGraphInstantiate, self._graph, 0)
+        gpu.release_with(self, gpu.api.cuGraphExecDestroy, self._instance)
+
+    def run(self) -> None:
+        """Returns once the GPU has finished."""
+        call, api = self._gpu.call, self._gpu.api
+        for number in self.stale:
+            parameters = self._nodes[number].parameters
+            call(api.cuGraphExecKernelNodeSetParams, self._instance, self._handles[number], parameters)
+        self.stale.clear()
+        call(api.cuGraphLaunch, self._instance, STREAM)
+        call(api.cuStreamSynchronize, STREAM)
+
+    def _append(self, add_node: Any, content: Any) -> Any:
+        self._last = [self._gpu.call(add_node, self._graph, self._last, len(self._last), content)]
+        return self._last[0]
+
+    def _append_event(self) -> None:
+        gpu = self._gpu
+        self.events.append(gpu.call(gpu.api.cuEventCreate, 0))
+        gpu.release_with(self, gpu.api.cuEventDestroy, self.events[-1])
+        self._append(gpu.api.cuGraphAddEventRecordNode, self.events[-1])

@@ -1,0 +1,86 @@
+"""Memory on the GPU, freed when the object that stands for it goes. Callers make the context current."""
+
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from foldwise.compiler.ir import Array, TensorType
+from foldwise.compiler.runtime.cuda.driver import device
+
+_MOST_SPARES = 2
+
+
+class Memory:
+    """Bytes that are not yet written. Their address is a multiple of 256."""
+
+    def __init__(self, size: int) -> None:
+        gpu = device()
+        self.size = size
+        self.address = int(self._allocate(max(size, 1)))  # the driver refuses a size of 0
+        gpu.release_with(self, gpu.api.cuMemFree, self.address)
+
+    def _allocate(self, size: int) -> Any:
+        return device().call(device().api.cuMemAlloc, size)
+
+
+class ManagedMemory(Memory):
+    """Memory that NumPy can use too. The driver moves each page to whichever processor touches it."""
+
+    def _allocate(self, size: int) -> Any:
+        gpu = device()
+        return gpu.call(gpu.api.cuMemAllocManaged, size, gpu.api.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL.value)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "data": (self.address, False), "shape": (self.size,), "typestr": "|u1"}
+
+
+def managed_zeros(needed: TensorType) -> Array:
+    array = np.asarray(ManagedMemory(needed.nbytes)).view(needed.dtype.numpy).reshape(needed.shape)
+    array[...] = 0
+    return array
+
+
+def is_managed(array: Array) -> bool:
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, ManagedMemory)
+
+
+def upload(address: int, array: Array) -> None:
+    if array.size:
+        device().call(device().api.cuMemcpyHtoD, address, array.ctypes.data, array.nbytes)
+
+
+def download(array: Array, address: int) -> None:
+    if array.size:
+        device().call(device().api.cuMemcpyDtoH, array.ctypes.data, address, array.nbytes)
+
+
+class Loan:
+    """The use of some of a pool's memory, for as long as this object lives."""
+
+    def __init__(self, memory: Memory, streams: set[int]) -> None:
+        self.address = memory.address
+        self.other_streams = streams
+        """Those besides ours in which the borrower may queue work on the memory."""
+
+
+class Pool:
+    """Lends memory of one size and takes it back, since allocating takes longer than many a model's whole call."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._spares: deque[tuple[Memory, set[int]]] = deque(maxlen=_MOST_SPARES)
+
+    def lend(self) -> Loan:
+        memory, streams = self._spares.pop() if self._spares else (Memory(self._size), set())
+        if streams:  # the last borrower's work may still be queued there, and the streams themselves may be gone
+            device().call(device().api.cuCtxSynchronize)
+            streams.clear()
+        loan = Loan(memory, streams)
+        weakref.finalize(loan, self._spares.append, (memory, streams)).atexit = False
+        return loan
