@@ -40,7 +40,7 @@ from foldwise.compiler.kernels.stores import Store, outermost_reductions
 from foldwise.compiler.ops import identity
 
 # Longer sums are sums of sums, which keeps their rounding error small.
-_LONGEST_PLAIN_SUM = 512
+LONGEST_PLAIN_SUM = 512
 
 
 class Scope:
@@ -79,7 +79,7 @@ class Scope:
 
     def value(self, expr: Expr) -> Term:
         if expr not in self._known:
-            self._known[expr] = self.function.bind(self._compute(expr))
+            self._known[expr] = self.function.bind(self._compute(expr), is_data=True)
         return self._known[expr]
 
     def store(self, store: Store) -> None:
@@ -128,16 +128,19 @@ class Scope:
                 return convert(self.index(index), "int64")
             case Load(buffer=buffer, index=index):
                 return self.read(buffer, index)
-            case Call(function="cast", args=[x]):
-                return self.arithmetic.cast(self.value(x), x.dtype, expr.dtype)
-            case Call(function=function, args=args):
-                return self.arithmetic.apply(function, args[-1].dtype, *map(self.value, args))
+            case Call(args=args):
+                return self._apply(expr, [self.value(arg) for arg in args])
             case Guarded():
                 return self._choose(expr)
             case Reduction():
                 self.hoist_reductions(expr.args[0], expr.over)
                 return self._reduce(expr)
         raise AssertionError(f"{type(expr).__name__} has no value here")
+
+    def _apply(self, call: Call, args: Sequence[Term]) -> Term:
+        if call.function == "cast":
+            return self.arithmetic.cast(args[0], call.args[0].dtype, call.dtype)
+        return self.arithmetic.apply(call.function, call.args[-1].dtype, *args)
 
     def _choose(self, guard: Guarded) -> Term:
         inside, outside = guard.args
@@ -160,11 +163,11 @@ class Scope:
         def combine(scope: Scope, loops: Sequence[Loop], into: Variable) -> None:
             if not loops:
                 into.set(scope._combined(function.bind(into.get()), reduction))
-            elif name != "add" or not dtype.is_float or _count(loops) <= _LONGEST_PLAIN_SUM:
+            elif name != "add" or not dtype.is_float or _count(loops) <= LONGEST_PLAIN_SUM:
                 with scope.over(loops[0]) as inner:
                     combine(inner, loops[1:], into)
             else:
-                run = max(_LONGEST_PLAIN_SUM // _count(loops[1:]), 1)
+                run = max(LONGEST_PLAIN_SUM // _count(loops[1:]), 1)
                 with function.loop(-(-loops[0].extent // run)) as block:
                     subtotal = function.variable(start)
                     with function.span(block * run, least(block * run + run, loops[0].extent)) as counter:

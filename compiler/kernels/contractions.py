@@ -55,6 +55,11 @@ class Contraction:
         return Loop("column", self.kernel.operands[1].shape[2])
 
     @property
+    def loops(self) -> list[Loop]:
+        """Those over the result, in its order."""
+        return [self.row, self.batch, self.column] if self.conv else [self.batch, self.row, self.column]
+
+    @property
     def left(self) -> Expr:
         image, conv = self.kernel.operands[0], self.conv
         if conv is None:
@@ -86,5 +91,4 @@ class Contraction:
         dtype = self.kernel.anchor_dtype
         product = call("mul", cast(self.left, dtype), cast(self.right, dtype))
         total = Reduction(dtype, "add", (self.depth,), args=(product,))
-        loops = [self.row, self.batch] if self.conv else [self.batch, self.row]
-        return [*loops, self.column], self.finish(total, self.column.index)
+        return self.loops, self.finish(total, self.column.index)
