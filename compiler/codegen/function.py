@@ -45,16 +45,15 @@ class Function:
     def evaluate(self, call: Term) -> None:
         self.add(tirx.Evaluate(call))
 
-    def bind(self, term: Term, name: str = "t") -> Term:
-        """A name for `term`, so that it is computed once, and here."""
+    def bind(self, term: Term, name: str = "t", *, is_data: bool = False) -> Term:
+        """A name for `term`, so that it is computed once, and here. Only an index may be seen through that name."""
         if isinstance(term, tirx.Var | tirx.IntImm | tirx.FloatImm):
             return term
-        if element_type(term) == "bool" and lanes_of(term) > 1:
-            return term  # a vector of bits has no place in memory; LLVM merges the repeats
-        if lanes_of(term) > 1:
-            term = self._hidden(term)
+        if element_type(term) == "bool":
+            return term  # a bit has no place in memory; LLVM merges the repeats
         variable = tirx.Var(name, term.ty)
-        self.add(tirx.Bind(variable, term))
+        is_index = str(term.ty.dtype) == self.index_type and not is_data
+        self.add(tirx.Bind(variable, term if is_index else self._hidden(term)))
         return variable
 
     def as_index(self, value: Term | int) -> Term:
@@ -129,12 +128,14 @@ class Function:
     def body(self) -> Statement:
         return _sequence([*self._prologue, *self._blocks[0]])
 
-    def _hidden(self, vector: Term) -> Term:
-        """TVM analyses the range of whatever gets a name, and fails on vectors. It leaves a load alone."""
-        kind = str(vector.ty.dtype)
+    def _hidden(self, term: Term) -> Term:
+        """TVM analyses whatever gets a name, which fails on vectors and can take exponential time. A load stops it."""
+        if isinstance(term, ir.expr.TensorLoad):
+            return term
+        kind = str(term.ty.dtype)
         if kind not in self._cells:
             self._cells[kind] = self.allocate("cell", kind, 1)
-        self.add(tirx.BufferStore(self._cells[kind], vector, [0]))
+        self.add(tirx.BufferStore(self._cells[kind], term, [0]))
         return tirx.BufferLoad(self._cells[kind], [0])
 
     def _tir_buffer(self, buffer: Buffer) -> Any:

@@ -20,7 +20,7 @@ _BASES = Buffer("bases", DType.i64, 2**31)
 
 def llvm_target(architecture: str, cpu: str) -> Any:
     system = tvm.target.codegen.llvm_get_system_triple().partition("-")[2]
-    target = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-{system}", "mcpu": cpu})
+    target = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-{system}", "mcpu": cpu, "opt-level": 2})
     return target.with_host(target)
 
 

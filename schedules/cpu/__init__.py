@@ -16,9 +16,14 @@ from foldwise.schedules.cpu.machine import Machine, instruction_set
 class CpuBackend(Backend):
     def __init__(self, model: str, threads: int, precision: str) -> None:
         self.machine, self.precision = Machine(instruction_set(model), threads, precision), precision
+        self.threads = threads
 
     def __str__(self) -> str:
         return str(self.machine)
+
+    @property
+    def runs_here(self) -> bool:
+        return self.machine.isa.runs_here
 
     def generate(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel:
         from foldwise.schedules.cpu.generate import compile_kernel

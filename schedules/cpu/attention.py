@@ -16,6 +16,7 @@ from foldwise.schedules.cpu.staging import emit_panels, finishing_along_rows, ru
 from foldwise.schedules.cpu.tiles import Product, Span, Tile, emit_tiles, is_tileable, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
 
+_LOG2_E = 1 / math.log(2)
 _ZERO = Literal(DType.f32, 0.0)
 
 
@@ -105,7 +106,7 @@ def _exponentiate(scope: VectorScope, score: Load, key: Loop, zero_rows: str) ->
         total = function.variable(spread(like(peak, 0), width))
         with function.loop(count, "key") as counter:
             run = scope.across(key, start + counter * width, width)
-            power = function.bind(run.arithmetic.exp_of_negative(function.bind(run.value(score) - peak)))
+            power = function.bind(run.arithmetic.exp2_of_negative(function.bind((run.value(score) - peak) * _LOG2_E)))
             run.write(score.buffer, score.index, power)
             total.set(total.get() + power)
         return scope.fold_lanes("add", DType.f32, total.get())

@@ -21,18 +21,19 @@ from foldwise.compiler.codegen.terms import (
 _INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt"}
 
 # Minimax fits, lowest order first. Each is within 4e-7 of its function, relatively.
-_EXPM1 = (0.5, 0.1666654, 0.04166635, 0.008366791, 0.0013941104)  # (e^r - 1 - r) / r^2, for |r| <= ln(2) / 2
-_ERF = (
-    (1.1283791, 0.19059475, 0.052769434, 0.0037725943, 0.00028484475, 2.0460227e-06),
-    (1.0, 0.5022429, 0.114183135, 0.014983286, 0.0011638689, 3.804779e-05),
+_EXP2M1 = (0.6931472, 0.24022649, 0.055503573, 0.009618238, 0.0013390741, 0.00015403515)  # (2^r - 1) / r, |r| <= 1/2
+_LOG2_ERFC = (  # log2(1 - erf(x)) / x, for x up to 4
+    *(-1.6279072, -0.9184394, -0.14836945, 0.028009925),
+    *(-0.00050143054, -0.001653188, 0.0004951508, -5.1313495e-05),
 )
-_TANH = (
+_TANH = (  # tanh(x) / x as a ratio of polynomials in x^2, for x up to 9
     (1.0, 0.13381027, 0.0034955891, 2.0609099e-05, 1.3354684e-08),
     (1.0, 0.46714342, 0.025876986, 0.00032856365, 7.776568e-07),
 )
 
+_LOG2_E = 1 / math.log(2)
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first has few bits, so its multiples are exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, biased as an exponent is
 
 
 def intrinsic(name: str, *args: Term) -> Term:
@@ -62,37 +63,47 @@ class VectorArithmetic(Arithmetic):
             case "exp":
                 return self._exp(x)
             case "expm1":
-                return select(intrinsic("fabs", x) < 0.34, self._small_expm1(x), self._exp(x) - 1.0)
+                return select(intrinsic("fabs", x) < 0.34, self._exp2m1(self.bind(x * _LOG2_E)), self._exp(x) - 1.0)
             case "log":
                 return self._log(x)
             case "log1p":
                 return self._log1p(x)
             case "erf":
-                return self._sigmoid_shaped(x, *_ERF, limit=3.925)
+                return self._erf(x)
             case "tanh":
-                return self._sigmoid_shaped(x, *_TANH, limit=9.0)
+                return self._tanh(x)
         return self._libm("fmod" if name == "rem" else name, *args)
 
-    def exp_of_negative(self, x: Term) -> Term:
-        """Cheaper than `exp`, for `x <= 0`. What would be subnormal is 0."""
-        fraction, power = self._exp_parts(self.bind(select(x < -88.0, like(x, -88), x)))
-        return fraction * _power_of_two(power)
+    def exp2_of_negative(self, x: Term) -> Term:
+        """`2^x` for `x <= 0`, at half the cost of `exp`. What would be subnormal is 0."""
+        fraction, scale = self._exp2_parts(self.bind(select(x < -127.0, like(x, -127), x)))
+        return self.fma(fraction, scale, scale)
+
+    def _exp2_parts(self, x: Term) -> tuple[Term, Term]:
+        """`(f, s)` with `2^x = (1 + f) * s`, where `s` is a power of two."""
+        shifted = self.bind(x + _ROUNDER)
+        scale = self.bind(bits_as(bits_as(shifted, "uint32") << 23, "float32"))
+        return self._exp2m1(self.bind(x - (shifted - _ROUNDER))), scale
+
+    def _exp2m1(self, x: Term) -> Term:
+        return self._polynomial(x, _EXP2M1) * x
 
     def _exp(self, x: Term) -> Term:
-        fraction, power = self._exp_parts(self._clamp(x, -104.0, 89.0))
+        x = self._clamp(x, -104.0, 89.0)
+        shifted = self.bind(self.fma(x, like(x, _LOG2_E), like(x, _ROUNDER)))
+        whole = self.bind(shifted - _ROUNDER)
+        rest = self.bind(self.fma(whole, like(x, -_LN2_LOW), self.fma(whole, like(x, -_LN2_HIGH), x)))
+        fraction = self._polynomial(rest, [1, *(each * _LOG2_E**n for n, each in enumerate(_EXP2M1, 1))])
+        power = self.bind(bits_as(shifted, "int32") - bits_as(like(x, _ROUNDER), "int32"))
         half = self.bind(power >> 1)  # in two steps, which reach both the subnormals and infinity
         return self.bind(fraction * _power_of_two(half) * _power_of_two(power - half))
 
-    def _exp_parts(self, x: Term) -> tuple[Term, Term]:
-        """`(f, n)` with `exp(x) = f * 2^n`."""
-        shifted = self.bind(self.fma(x, like(x, 1 / math.log(2)), like(x, _ROUNDER)))
-        whole = self.bind(shifted - _ROUNDER)
-        rest = self.bind(self.fma(whole, like(x, -_LN2_LOW), self.fma(whole, like(x, -_LN2_HIGH), x)))
-        power = bits_as(shifted, "int32") - bits_as(like(x, _ROUNDER), "int32")
-        return self._polynomial(rest, (1.0, 1.0, *_EXPM1)), self.bind(power)
-
-    def _small_expm1(self, x: Term) -> Term:
-        return self._polynomial(x, (1.0, *_EXPM1)) * x
+    def _erf(self, x: Term) -> Term:
+        """By way of `1 - erf`, which keeps the tail of a GELU accurate."""
+        size = self.bind(intrinsic("fabs", x))
+        size = self.bind(select(size > 4.0, like(x, 4), size))
+        fraction, scale = self._exp2_parts(self.bind(self._polynomial(size, _LOG2_ERFC) * size))
+        return intrinsic("copysign", self.fma(fraction, scale, scale - 1.0), x)
 
     def _log(self, x: Term) -> Term:
         """`x = m * 2^n` with `m` near 1, and `log(m) = 2 atanh((m - 1) / (m + 1))`."""
@@ -113,11 +124,10 @@ class VectorArithmetic(Arithmetic):
         is_itself = tirx.Or(equal(rounded, 1), equal(x, math.inf))
         return select(is_itself, x, self._log(rounded) * (x / (rounded - 1.0)))
 
-    def _sigmoid_shaped(self, x: Term, above: Sequence[float], below: Sequence[float], limit: float) -> Term:
-        """An odd rational function, which from `limit` on is exactly 1."""
+    def _tanh(self, x: Term) -> Term:
         square = self.bind(x * x)
-        ratio = x * self._polynomial(square, above) / self._polynomial(square, below)
-        return select(square >= limit**2, intrinsic("copysign", like(x, 1), x), ratio)
+        above, below = (self._polynomial(square, coefficients) for coefficients in _TANH)
+        return select(square >= 81.0, intrinsic("copysign", like(x, 1), x), x * above / below)
 
     def _polynomial(self, x: Term, coefficients: Sequence[float]) -> Term:
         total = like(x, coefficients[-1])
