@@ -1,6 +1,6 @@
 """Foldwise compiles ggml-like tensor graphs of any rank to fast code."""
 
-from foldwise.api import compile, dump, save_ir
+from foldwise.api import compile, dump, load, save_ir
 from foldwise.compiler.errors import ArgumentError, Error, FormatError, ShapeError, UnsupportedError
 from foldwise.compiler.ir import Graph, Tensor
 from foldwise.compiler.runtime.model import Model
@@ -18,5 +18,6 @@ __all__ = [
     "compile",
     "dump",
     "grad",
+    "load",
     "save_ir",
 ]

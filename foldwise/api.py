@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from foldwise import dumping
-from foldwise.building import build
+from foldwise.artifacts import artifact_of, executor_of, load_model
 from foldwise.compiler import text
 from foldwise.compiler.errors import ArgumentError
-from foldwise.compiler.runtime.executor import Interpreter
 from foldwise.compiler.runtime.model import Model
 from foldwise.schedules.backend import Backend
+from foldwise.schedules.tuning.records import RecordsPath
 from foldwise.sources import Source, resolve, resolve_graph
 from foldwise.targets import backend_for
 
@@ -22,14 +22,32 @@ def compile(
     threads: int | None = None,
     precision: str = "f32",
     dims: Mapping[str, int] | None = None,
+    records: RecordsPath = None,
 ) -> Model:
-    """Compile a tensor, a list or dict of tensors, a `Graph`, or an `.onnx` or `.fwir` file.
+    """Compile a tensor, a list or dict of tensors, a `Graph`, or an `.onnx`, `.fwir` or `.fw` file.
 
     `threads` defaults to the cores that the process may use. `precision="exact"` forbids Winograd convolution, and
     keeps every rounding that the graph asks for. `dims` binds named dimensions; any left are bound at each call.
+    `records` is the file in which `tune` left its choices, if not the default one.
     """
-    backend = backend_for(target, threads, precision)
-    return Model(resolve(source, dims), (lambda graph: backend.load(build(graph, backend))) if backend else Interpreter)
+    backend = backend_for(target, threads, precision, records)
+    return Model(resolve(source, dims), lambda graph: executor_of(artifact_of(graph, backend), backend))
+
+
+def load(
+    path: str | os.PathLike[str],
+    target: str | None = None,
+    *,
+    threads: int | None = None,
+    precision: str | None = None,
+    records: RecordsPath = None,
+) -> Model:
+    """Open a `.fw` file. It holds native code, so trust it as you would a program.
+
+    It is recompiled from the graph inside it if its code cannot run here, or if `target`, `threads` or `precision`
+    is given and is not what it was compiled for. `records` matters only then.
+    """
+    return load_model(Path(path), target, threads, precision, records)
 
 
 def dump(
@@ -42,13 +60,14 @@ def dump(
     threads: int | None = None,
     precision: str = "f32",
     dims: Mapping[str, int] | None = None,
+    records: RecordsPath = None,
 ) -> str:
     """The IR after a pass or after "all" of them, or the generated code as "tir", "source" or "asm".
 
     `diff` shows only what the pass changed. `format` is "text", "dot" or "svg". The rest is as for `compile`.
     """
     return dumping.dump(
-        resolve_graph(source, dims), _compiling_backend(target, threads, precision), after, diff, format
+        resolve_graph(source, dims), _compiling_backend(target, threads, precision, records), after, diff, format
     )
 
 
@@ -67,8 +86,8 @@ def save_ir(
     text.save(dumping.snapshot_after(after, resolve_graph(source, dims), backend).graph, Path(path))
 
 
-def _compiling_backend(target: str, threads: int | None, precision: str) -> Backend:
-    backend = backend_for(target, threads, precision)
+def _compiling_backend(target: str, threads: int | None, precision: str, records: RecordsPath = None) -> Backend:
+    backend = backend_for(target, threads, precision, records)
     if backend is None:
         raise ArgumentError('the "reference" target runs the graph as it is, with no passes and no code')
     return backend

@@ -24,7 +24,10 @@ def plan_program(graph: Graph, backend: Backend) -> Program:
 
 
 def build(graph: Graph, backend: Backend) -> Executable:
-    program = plan_program(graph, backend)
+    return build_program(plan_program(graph, backend), backend)
+
+
+def build_program(program: Program, backend: Backend) -> Executable:
     return backend.complete(link(program, compile_steps(program, backend)))
 
 
@@ -34,7 +37,7 @@ def compile_steps(program: Program, backend: Backend) -> Sequence[CompiledKernel
     distinct = {fingerprint: step.kernel for fingerprint, step in zip(fingerprints, program.steps, strict=True)}
     pool = ThreadPoolExecutor(len(usable_cores()))
     try:
-        results = pool.map(lambda kernel: backend.compile(kernel, {}), distinct.values())
+        results = pool.map(lambda kernel: backend.compile(kernel, backend.knobs_for(kernel)), distinct.values())
         compiled = dict(zip(distinct, _with_progress(results, len(distinct)), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -13,7 +13,6 @@ from foldwise.compiler.kernels import Program, Step, choose_layouts, form_kernel
 from foldwise.compiler.kernels.memory import plan_memory
 from foldwise.compiler.passes import pipeline, run_passes
 from foldwise.compiler.text import Printer
-from foldwise.compiler.text.picture import draw
 from foldwise.schedules.backend import Backend, Listing
 
 GRAPH_STAGES = ("import", *pipeline())
@@ -79,6 +78,8 @@ def dump(graph: Graph, backend: Backend, after: str, diff: bool, format: str) ->
             raise ArgumentError(f"a diff shows what a pass changed, and {after} is not a pass")
         return _listing(graph, backend, cast(Listing, after))
     if format != "text":
+        from foldwise.compiler.text.picture import draw  # slow to import
+
         snapshot = snapshot_after(after, graph, backend)
         return draw(snapshot.graph, [(step.name, step.nodes) for step in _steps(snapshot)], format)
 
@@ -114,7 +115,7 @@ def _listing(graph: Graph, backend: Backend, stage: Listing) -> str:
     for number, step in enumerate(_steps(snapshot_after("choose-layouts", graph, backend))):
         if (fingerprint := step.kernel.fingerprint) not in sections:
             title = f"# kernel {number}: {step.name}"
-            sections[fingerprint] = f"{title}\n{backend.listing(step.kernel, {}, stage)}"
+            sections[fingerprint] = f"{title}\n{backend.listing(step.kernel, backend.knobs_for(step.kernel), stage)}"
     return "\n".join(sections.values())
 
 

@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import TypeAlias
 
 from foldwise.compiler import text
+from foldwise.compiler.artifacts import ArtifactFile
 from foldwise.compiler.errors import ArgumentError, FormatError
 from foldwise.compiler.ir import Graph, Template, Tensor, graph_of
 
 Source: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor] | Graph | Template | str | os.PathLike[str]
+
+
+def is_artifact(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".fw"
 
 
 def resolve(source: Source, dims: Mapping[str, int] | None = None) -> Graph | Template:
@@ -23,9 +28,11 @@ def resolve(source: Source, dims: Mapping[str, int] | None = None) -> Graph | Te
     match source:
         case Graph() | Template():
             return source
+        case str() | os.PathLike() if is_artifact(source):
+            return ArtifactFile(Path(source)).source()
         case str() | os.PathLike():
             if Path(source).suffix.lower() != ".fwir":
-                raise FormatError("a model file must end in .onnx or .fwir", location=str(source))
+                raise FormatError("a model file must end in .onnx, .fwir or .fw", location=str(source))
             return text.load(Path(source))
         case Tensor():
             return graph_of({"output": source})

@@ -4,13 +4,20 @@ from foldwise.compiler.errors import ArgumentError, UnsupportedError
 from foldwise.compiler.runtime.threads import usable_cores
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.cpu import CpuBackend
+from foldwise.schedules.cuda import CudaBackend
+from foldwise.schedules.tuning.records import Records, RecordsPath, processor_name
 
 PRECISIONS = ("f32", "exact", "bf16", "f16")
 MOST_THREADS = 1024
 
 
-def backend_for(target: str, threads: int | None, precision: str) -> Backend | None:
-    """`None` stands for the reference interpreter."""
+def backend_for(target: str, threads: int | None, precision: str, records: RecordsPath = None) -> Backend | None:
+    """With the knobs that tuning has chosen. `None` stands for the reference interpreter."""
+    backend = untuned_backend(target, threads, precision)
+    return backend and backend.with_choices(Records(records).choices(backend.settings, processor_name()))
+
+
+def untuned_backend(target: str, threads: int | None, precision: str) -> Backend | None:
     if precision not in PRECISIONS:
         raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, but found {precision!r}")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
@@ -18,6 +25,9 @@ def backend_for(target: str, threads: int | None, precision: str) -> Backend | N
     kind, _, model = str(target).partition(":")
     if kind == "cpu":
         return CpuBackend(model, threads or len(usable_cores()), precision)
+    if kind == "cuda":
+        return CudaBackend(model, precision)
     if target == "reference":
         return None
-    raise UnsupportedError(f'there is no target {target!r}; the targets are "cpu", "cpu:MODEL" and "reference"')
+    known = '"cpu", "cpu:MODEL", "cuda", "cuda:sm_NN" and "reference"'
+    raise UnsupportedError(f"there is no target {target!r}; the targets are {known}")

@@ -1,8 +1,11 @@
 """What a compiled target provides."""
 
+import copy
 from abc import ABC, abstractmethod
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, Self
 
+from foldwise.compiler.artifacts import Settings
 from foldwise.compiler.cache import cached, digest
 from foldwise.compiler.kernels import Kernel
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
@@ -12,10 +15,35 @@ from foldwise.compiler.runtime.executor import Executor
 Listing = Literal["tir", "source", "asm"]
 
 
+def kernel_key(kernel: Kernel) -> str:
+    return digest(kernel.fingerprint)
+
+
 class Backend(ABC):
     """Its `str` says all that its code depends on. TVM's compiler is imported only when the cache lacks some code."""
 
     precision: str
+    threads: int | None = None
+    choices: Mapping[str, Knobs] = {}
+    """The knobs that tuning chose, by `kernel_key`."""
+
+    @property
+    def settings(self) -> Settings:
+        """A back end's `str` starts with the name of its target."""
+        return Settings(str(self).split()[0], self.threads, self.precision)
+
+    @property
+    def runs_here(self) -> bool:
+        """False if this machine has a processor of the right kind, but not one that can run the code."""
+        return True
+
+    def with_choices(self, choices: Mapping[str, Knobs]) -> Self:
+        tuned = copy.copy(self)
+        tuned.choices = choices
+        return tuned
+
+    def knobs_for(self, kernel: Kernel) -> Knobs:
+        return self.choices.get(kernel_key(kernel), {}) if self.choices else {}
 
     def compile(self, kernel: Kernel, knobs: Knobs) -> CompiledKernel:
         symbol = self.symbol(kernel, knobs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from foldwise.compiler.artifacts import Artifact
 from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.interpreter import evaluate
 from foldwise.compiler.ir import Array, Graph, Signature, TensorType
@@ -19,6 +20,8 @@ class Executor(ABC):
     signature: Signature
     kernels: Sequence[KernelInfo] = ()
     arena_bytes: int = 0
+    artifact: Artifact | None = None
+    """What it was made from, which is what a model saves."""
 
     def accept(self, name: str, array: Any, needed: TensorType) -> Any:
         """An input as `run` takes it. `array` is NumPy's, or one on a GPU."""

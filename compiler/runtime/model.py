@@ -1,15 +1,17 @@
 """The object that `compile` returns."""
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
-from foldwise.compiler.errors import ArgumentError
+from foldwise.compiler.errors import ArgumentError, UnsupportedError
 from foldwise.compiler.ir import Array, Graph, Signature, Template
 from foldwise.compiler.kernels.executable import KernelInfo
 from foldwise.compiler.runtime.arguments import as_arrays, by_name
-from foldwise.compiler.runtime.executor import Executor
+from foldwise.compiler.runtime.executor import Executor, Interpreter
 
 _MOST_SHAPES_KEPT = 16
 
@@ -21,7 +23,7 @@ class Model:
     `arena_bytes` are those of the latest call.
     """
 
-    def __init__(self, source: Graph | Template, build: Callable[[Graph], Executor]) -> None:
+    def __init__(self, source: Graph | Template | Executor, build: Callable[[Graph], Executor] = Interpreter) -> None:
         self._build = build
         self._lock = threading.Lock()
         self._by_key: dict[Hashable, Executor] = {}
@@ -31,8 +33,8 @@ class Model:
         if isinstance(source, Template):
             self.input_names, self.output_names = source.input_names, source.output_names
         else:
-            self.input_names, self.output_names = tuple(source.inputs), tuple(source.outputs)
-            self._latest = build(source)
+            self._latest = source if isinstance(source, Executor) else build(source)
+            self.input_names, self.output_names = tuple(source.signature.inputs), tuple(source.signature.outputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Inputs by name, as NumPy arrays or DLPack tensors. The outputs are the caller's to keep."""
@@ -52,6 +54,14 @@ class Model:
         states = [array.copy() for array in self._state.values()]
         runs = [executor.time_kernels(arrays, states) for _ in range(max(repeat, 1))]
         return list(zip(executor.kernels, map(min, zip(*runs, strict=True)), strict=True))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.fw` file for `load`, with the state as it is now. Every dimension must be bound by `dims=`."""
+        executor = self._build(self._template.graph()) if self._template else self._executor
+        if executor.artifact is None:
+            raise UnsupportedError("only a model that `compile` or `load` made can be saved")
+        with self._lock:
+            executor.artifact.save(Path(path), self._made_state or {})
 
     @property
     def state(self) -> dict[str, Array]:

@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from foldwise.cli import bench, demo, dump, run
+from foldwise.cli import bench, compile, demo, dump, run
 from foldwise.compiler.errors import Error
 
-_COMMANDS = {"demo": demo, "run": run, "dump": dump, "bench": bench}
+_COMMANDS = {"demo": demo, "run": run, "compile": compile, "dump": dump, "bench": bench}
 _INTERRUPTED = 130
 
 
@@ -24,7 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     options = parser.parse_args(arguments)
     try:
-        _COMMANDS[options.command].main(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"foldwise: warning: {message}", file=sys.stderr)
+            _COMMANDS[options.command].main(options)
         sys.stdout.flush()
     except Error as error:
         print(f"foldwise: {error}", file=sys.stderr)

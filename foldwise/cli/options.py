@@ -12,12 +12,16 @@ from foldwise.compiler.errors import ArgumentError, Error, FormatError
 from foldwise.compiler.files import read_arrays
 from foldwise.compiler.ir import Array
 from foldwise.compiler.runtime.model import Model
-from foldwise.sources import Source
+from foldwise.sources import Source, is_artifact
 from foldwise.targets import PRECISIONS
 
 
+class _Default(str):
+    """The value of an option that was not given. A .fw file has its own."""
+
+
 def add_source(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a .onnx or .fwir file, or file.py:function")
+    parser.add_argument("source", metavar="SOURCE", help="a .onnx, .fwir or .fw file, or file.py:function")
     add_target(parser)
     parser.add_argument(
         "--dim", action="append", default=[], type=_dimension, metavar="NAME=SIZE", help="bind a named dimension"
@@ -25,9 +29,12 @@ def add_source(parser: ArgumentParser) -> None:
 
 
 def add_target(parser: ArgumentParser) -> None:
-    parser.add_argument("--target", default="cpu", help="cpu, cuda, either with a model (cpu:haswell), or reference")
+    parser.add_argument(
+        "--target", default=_Default("cpu"), help="cpu, cuda, either with a model (cpu:haswell), or reference"
+    )
     parser.add_argument("--threads", type=int, help="default: all the cores that the process may use")
-    parser.add_argument("--precision", choices=PRECISIONS, default="f32")
+    parser.add_argument("--precision", choices=PRECISIONS, default=_Default("f32"))
+    parser.add_argument("--records", type=Path, metavar="FILE", help="tuning records. Default: those in the cache")
 
 
 def add_inputs(parser: ArgumentParser) -> None:
@@ -37,7 +44,7 @@ def add_inputs(parser: ArgumentParser) -> None:
 
 
 def target_options(options: Namespace) -> dict[str, Any]:
-    return {"target": options.target, "threads": options.threads, "precision": options.precision}
+    return {name: getattr(options, name) for name in ("target", "threads", "precision", "records")}
 
 
 def compile_options(options: Namespace) -> dict[str, Any]:
@@ -45,6 +52,9 @@ def compile_options(options: Namespace) -> dict[str, Any]:
 
 
 def model_of(options: Namespace) -> Model:
+    if is_artifact(options.source) and not options.dim:
+        given = {name: value for name, value in target_options(options).items() if not isinstance(value, _Default)}
+        return api.load(options.source, **given)
     return api.compile(source_of(options), **compile_options(options))
 
 

@@ -1,0 +1,90 @@
+"""`.fw` files: a compiled model, with the graph that it came from. `docs/artifacts.md` defines the format."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from foldwise.compiler import text
+from foldwise.compiler.artifacts import encoding
+from foldwise.compiler.artifacts.container import Container, Section, write_container
+from foldwise.compiler.errors import FormatError
+from foldwise.compiler.ir import Array, Graph
+from foldwise.compiler.kernels.executable import Executable
+
+_RUNTIME = {"abi": encoding.ABI, "system": sys.platform}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What code was compiled for."""
+
+    target: str
+    """With its instruction set or architecture, as in "cpu:avx2"."""
+    threads: int | None
+    precision: str
+
+
+@dataclass(frozen=True)
+class Artifact:
+    settings: Settings
+    source: Callable[[], Graph]
+    executable: Executable | None
+    """The reference target has none."""
+
+    def save(self, path: Path, state: Mapping[str, Array]) -> None:
+        printer = text.Printer(self.source())
+        written = {name: array for name, array in state.items() if array.reshape(-1).view("u1").any()}
+        header = {
+            "settings": asdict(self.settings),
+            "runtime": _RUNTIME,
+            "executable": self.executable and encoding.encode_executable(self.executable),
+            "state": encoding.encode_arrays(written),
+            "source_weights": encoding.encode_arrays(printer.weights),
+        }
+        sections: dict[str, Section] = {
+            "weights": [self.executable.weights] if self.executable else [],
+            "code": list(map(encoding.as_part, self.executable.code if self.executable else ())),
+            "state": list(written.values()),
+            "source": [encoding.as_part(printer.text().encode())],
+            "source_weights": list(printer.weights.values()),
+        }
+        write_container(path, header, sections)
+
+
+class ArtifactFile:
+    """Each method reads only the sections that it needs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._reading():
+            self._file = Container(path)
+            self.settings = Settings(**self._file.header["settings"])
+            self.suits_runtime: bool = self._file.header["runtime"] == _RUNTIME
+            """Whether this release, on this operating system, can call the code."""
+
+    def executable(self) -> Executable:
+        with self._reading():
+            (weights,) = self._file.section("weights")
+            return encoding.decode_executable(self._file.header["executable"], self._file.section("code"), weights)
+
+    def source(self) -> Graph:
+        with self._reading():
+            (content,) = self._file.section("source")
+            return text.parse(content.tobytes().decode(), self._arrays("source_weights"), origin=str(self.path))
+
+    def state(self) -> dict[str, Array]:
+        """The states that were not all zeros."""
+        with self._reading():
+            return self._arrays("state")
+
+    def _arrays(self, name: str) -> dict[str, Array]:
+        return encoding.decode_arrays(self._file.header[name], self._file.section(name))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise FormatError(f"the header is not that of a .fw file: {error!r}", location=str(self.path)) from None

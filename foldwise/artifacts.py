@@ -1,0 +1,58 @@
+"""From a graph or a `.fw` file to a model that can be saved."""
+
+import warnings
+from pathlib import Path
+
+from foldwise.building import build
+from foldwise.compiler.artifacts import Artifact, ArtifactFile, Settings
+from foldwise.compiler.ir import Graph
+from foldwise.compiler.runtime.executor import Executor, Interpreter
+from foldwise.compiler.runtime.model import Model
+from foldwise.schedules.backend import Backend
+from foldwise.schedules.tuning.records import RecordsPath
+from foldwise.targets import backend_for, untuned_backend
+
+_REFERENCE = Settings("reference", None, "f32")
+
+
+def artifact_of(graph: Graph, backend: Backend | None) -> Artifact:
+    """Compile without loading, which any machine can do for any target."""
+    if backend is None:
+        return Artifact(_REFERENCE, lambda: graph, None)
+    return Artifact(backend.settings, lambda: graph, build(graph, backend))
+
+
+def executor_of(artifact: Artifact, backend: Backend | None) -> Executor:
+    executor = backend.load(artifact.executable) if backend and artifact.executable else Interpreter(artifact.source())
+    executor.artifact = artifact
+    return executor
+
+
+def load_model(
+    path: Path, target: str | None, threads: int | None, precision: str | None, records: RecordsPath
+) -> Model:
+    file = ArtifactFile(path)
+    saved = file.settings
+    threads, precision = saved.threads if threads is None else threads, precision or saved.precision
+    backend = untuned_backend(target or saved.target, threads, precision)
+    fits = backend is not None and backend.settings == saved
+    if backend and not backend.runs_here and target is None:
+        target, fits = saved.target.partition(":")[0], False
+        _warn_of_recompiling(path, f"this machine cannot run its {saved.target} code")
+    elif fits and not file.suits_runtime:
+        fits = False
+        _warn_of_recompiling(path, "its code is for another release or operating system")
+
+    if fits:
+        artifact = Artifact(saved, file.source, file.executable())
+    else:
+        backend = backend_for(target or saved.target, threads, precision, records)
+        artifact = artifact_of(file.source(), backend)
+    model = Model(executor_of(artifact, backend))
+    for name, values in file.state().items():
+        model.state[name][...] = values
+    return model
+
+
+def _warn_of_recompiling(path: Path, reason: str) -> None:
+    warnings.warn(f"{path}: recompiling, because {reason}; save it again to load it quickly", stacklevel=4)

@@ -1,0 +1,24 @@
+"""Compile a model to one .fw file, for this machine or another."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from foldwise.artifacts import artifact_of
+from foldwise.cli import options as shared
+from foldwise.compiler.errors import ArgumentError
+from foldwise.sources import is_artifact, resolve_graph
+from foldwise.targets import backend_for
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    shared.add_source(parser)
+    parser.add_argument("--output", "-o", type=Path, required=True, metavar="FILE.fw")
+
+
+def main(options: Namespace) -> None:
+    if not is_artifact(options.output):
+        raise ArgumentError("the output's name must end in .fw", location=str(options.output))
+    backend = backend_for(**shared.target_options(options))
+    artifact = artifact_of(resolve_graph(shared.source_of(options), dict(options.dim)), backend)
+    artifact.save(options.output, state={})
+    print(f"{options.output}: {options.output.stat().st_size / 2**20:.1f} MiB for {backend or options.target}")
