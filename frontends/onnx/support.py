@@ -27,7 +27,6 @@ INLINED = (
     "HammingWindow",
     "HannWindow",
     "LinearAttention",
-    "LogCumSumExp",
     "MeanVarianceNormalization",
     "NegativeLogLikelihoodLoss",
     "Pack",

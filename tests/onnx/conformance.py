@@ -24,7 +24,7 @@ import foldwise as fw
 from foldwise import onnx_backend
 from tests.onnx.unsupported import NOISY_EXPECTATIONS, refusal_for
 
-HANG_SECONDS = 600
+HANG_SECONDS = 120
 
 
 @cache

@@ -90,3 +90,9 @@ def test_an_lstm_clips_its_gates_but_not_its_cell_state(target):
     gate = 1 / (1 + np.exp(-0.5))
     cell = gate * 3 + gate * np.tanh(0.5)
     np.testing.assert_allclose(np.ravel(compiled(parse(text), target)([[[9]]])), [gate * np.tanh(cell), cell], 1e-5)
+
+
+def test_a_log_cumulative_sum_is_not_limited_as_loops_are(target):
+    x = random(2, 5000) * 50
+    got = compiled(parse("g (float[2,5000] x) => (y) { y = LogCumSumExp<axis = 1>(x) }", 29), target)(x)
+    np.testing.assert_allclose(got, np.logaddexp.accumulate(x.astype(np.float64), 1), rtol=1e-5, atol=1e-5)

@@ -1,11 +1,13 @@
 """Reductions, and running totals."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 from foldwise.compiler import ops
 from foldwise.compiler.ir import Node
 from foldwise.compiler.nn import reductions
+from foldwise.compiler.nn.precision import widen
 from foldwise.compiler.nn.search import arg_extreme
 from foldwise.frontends.onnx.call import Call, converts
 from foldwise.frontends.onnx.operators.shapes import distinct_axes
@@ -41,3 +43,20 @@ def cumulative(call: Call, x: Node, axis: Node) -> Node:
     function = "add" if call.schema.name == "CumSum" else "mul"
     exclusive, reverse = bool(call["exclusive"]), bool(call["reverse"])
     return reductions.cumulative(function, x, call.scalar("axis"), exclusive=exclusive, reverse=reverse)
+
+
+@converts("LogCumSumExp")
+def log_cumulative_sum(call: Call, x: Node) -> Node:
+    """Each round doubles how far back the sums reach. ONNX's own body would be unrolled once for each element."""
+    axis, total, reach = ops.axis_of(x, call["axis"]), widen(x), 1
+    while reach < x.shape[axis]:
+        total = _log_add(total, ops.pad(total, axis, reach, -reach, -math.inf))
+        reach *= 2
+    return ops.cast(total, x.dtype)
+
+
+def _log_add(a: Node, b: Node) -> Node:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    high, low = ops.apply("max", a, b), ops.apply("min", a, b)
+    gap = ops.select(ops.apply("eq", a, b), 0, ops.sub(low, high))  # inf - inf would be NaN
+    return ops.add(high, ops.apply("log1p", ops.apply("exp", gap)))
