@@ -76,16 +76,19 @@ def emit_scatter(scope: Scope, lines: Lines) -> None:
         step.store(Store(result, position, update))
 
 
+def precedes(scope: Scope, lines: Lines, a: Term, b: Term) -> Term:
+    """Whether a sort puts the line's element `a` before `b`, wherever the two began. NaN is the largest."""
+    assert isinstance(lines.op, Argsort)
+    along = lines.along(0)
+    key = lines.element(0, along)
+    a, b = (scope.at(along, index).value(key) for index in ((b, a) if lines.op.descending else (a, b)))
+    return tirx.Or(a < b, tirx.And(is_nan(b), tirx.Not(is_nan(a)))) if key.dtype.is_float else a < b
+
+
 def emit_argsort(scope: Scope, lines: Lines, orders: Buffer, start: Term) -> None:
     """A merge sort from the bottom up, between two runs of `orders` that begin at `start`."""
-    assert isinstance(lines.op, Argsort)
-    function, along, descending = scope.function, lines.along(0), lines.op.descending
-    count, rounds, key = along.extent, (along.extent - 1).bit_length(), lines.element(0, along)
-
-    def precedes(a: Term, b: Term) -> Term:
-        a, b = (scope.at(along, index).value(key) for index in ((b, a) if descending else (a, b)))
-        return tirx.Or(a < b, tirx.And(is_nan(b), tirx.Not(is_nan(a)))) if key.dtype.is_float else a < b
-
+    function, along = scope.function, lines.along(0)
+    count, rounds = along.extent, (along.extent - 1).bit_length()
     with function.loop(count) as place:
         function.write(orders, start + place, place)
     with function.loop(rounds, "round") as number:
@@ -99,7 +102,7 @@ def emit_argsort(scope: Scope, lines: Lines, orders: Buffer, start: Term) -> Non
                 a, b = (
                     function.bind(function.read(orders, source + least(side.get(), count - 1))) for side in (low, high)
                 )
-                takes_high = tirx.And(high.get() < last, tirx.Or(low.get() >= middle, precedes(b, a)))
+                takes_high = tirx.And(high.get() < last, tirx.Or(low.get() >= middle, precedes(scope, lines, b, a)))
                 with function.when(takes_high):
                     function.write(orders, target + place, b)
                     high.set(high.get() + 1)

@@ -1,0 +1,32 @@
+"""The CUDA target. `rules.py` lists its schedules."""
+
+from foldwise.compiler.kernels import Kernel
+from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
+from foldwise.compiler.kernels.executable import Executable
+from foldwise.compiler.runtime.cuda.driver import device_architecture
+from foldwise.compiler.runtime.cuda.executor import CudaExecutor
+from foldwise.compiler.runtime.executor import Executor
+from foldwise.schedules.backend import Backend, Listing
+from foldwise.schedules.cuda.device import Device
+
+
+class CudaBackend(Backend):
+    def __init__(self, architecture: str, precision: str) -> None:
+        """With no `architecture`, that of this machine's GPU."""
+        self.device, self.precision = Device.named(architecture or device_architecture(), precision), precision
+
+    def __str__(self) -> str:
+        return str(self.device)
+
+    def generate(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel:
+        from foldwise.schedules.cuda.generate import compile_kernel
+
+        return compile_kernel(kernel, self.device, symbol, knobs)
+
+    def listing(self, kernel: Kernel, knobs: Knobs, stage: Listing) -> str:
+        from foldwise.schedules.cuda.generate import list_kernel
+
+        return list_kernel(kernel, self.device, knobs, stage)
+
+    def load(self, executable: Executable) -> Executor:
+        return CudaExecutor(executable, self.device.architecture)
