@@ -19,9 +19,9 @@ def target(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.external)])
 def compiled_target(request):
-    return request.param
+    return request.getfixturevalue("cuda") if request.param == "cuda" else request.param
 
 
 @pytest.fixture

@@ -1,9 +1,20 @@
 """The emulator computes what a GPU would, and catches each kind of fault."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import foldwise as fw
+from foldwise.building import build
+from foldwise.compiler import ops
+from foldwise.compiler.ir import Graph
+from foldwise.compiler.nn import normalization
+from foldwise.compiler.runtime.cuda import launches
+from foldwise.compiler.runtime.cuda.driver import device
+from foldwise.compiler.runtime.cuda.executor import CudaExecutor
+from foldwise.schedules.cuda import CudaBackend
 from tests.cuda.emulator import is_emulated
 from tests.cuda.handwritten import model_of
 from tests.support import random
@@ -116,3 +127,51 @@ def test_shared_memory_does_not_outlive_its_block(emulator):
     body = "__shared__ float s[32]; if (blockIdx.x == 0) s[t] = x[t]; else y[t] = s[t];"
     with pytest.raises(fw.Error, match="read of unwritten memory"):
         model_of(body, 32, blocks=2)(random(32))
+
+
+def run_damaged(y, pattern, replacement):
+    """Runs the generated code as it is, and then once without each match of `pattern`. Gives the faults found."""
+    executable = build(Graph({"y": y}), CudaBackend("sm_80", "f32"))
+    inputs = [random(*each.shape) for each in executable.signature.inputs.values()]
+    CudaExecutor(executable, "sm_80").run(inputs, [])
+    faults = []
+    for number, source in enumerate(executable.code):
+        for match in re.finditer(pattern, source):
+            code = list(executable.code)
+            code[number] = source[: match.start()] + replacement + source[match.end() :]
+            try:
+                CudaExecutor(replace(executable, code=code), "sm_80").run(inputs, [])
+            except fw.Error as error:
+                faults.append(error.message)
+            else:
+                faults.append(f"nothing, without {match[0].decode()}")
+    return faults
+
+
+GENERATED = {
+    "matmul": lambda: ops.matmul(ops.input("x", (37, 90)), ops.input("w", (90, 45))),
+    "softmax": lambda: normalization.softmax(ops.input("x", (3, 3001))),
+    "transpose": lambda: ops.transpose(ops.input("x", (45, 37)), (1, 0)),
+}
+
+
+@pytest.mark.parametrize("kernel", GENERATED)
+def test_each_barrier_removed_from_a_generated_kernel_is_caught(kernel, emulator):
+    faults = run_damaged(GENERATED[kernel](), rb"__syncthreads\(\);", b"")
+    assert faults and all(re.search("(race|unwritten).* in shared memory", fault) for fault in faults), faults
+
+
+@pytest.mark.parametrize(("kernel", "size"), [("matmul", 37), ("softmax", 3001), ("transpose", 45)])
+def test_each_guard_removed_from_a_generated_kernel_is_caught(kernel, size, emulator):
+    faults = run_damaged(GENERATED[kernel](), rb"\(\w+ < %d\)" % size, b"(true)")
+    assert faults and all(re.search("out-of-bounds|race|unwritten", fault) for fault in faults), faults
+
+
+def test_each_tensor_and_weight_has_an_allocation_of_its_exact_size(emulator):
+    x = ops.input("x", (3, 7))
+    for seed in range(3):
+        x = ops.matmul(x, ops.constant(random(7, 7, seed=seed)))
+    with device().current():
+        memories, _ = launches.place_in_memory(build(Graph({"y": x}), CudaBackend("sm_80", "f32")))
+    sizes = [memory.size for memory in memories]
+    assert len(sizes) == 2 + 3 and sizes.count(3 * 7 * 4) == 2

@@ -49,6 +49,7 @@ class Device:
             raise UnsupportedError(f"running on CUDA needs a driver for CUDA 13, but this one is for CUDA {found}")
         self._handle = self.call(api.cuDeviceGet, DEVICE_NUMBER)
         self._context = self.call(api.cuDevicePrimaryCtxRetain, self._handle)
+        self.name: str = self.call(api.cuDeviceGetName, 256, self._handle).partition(b"\0")[0].decode()
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.architecture = f"sm_{major}{minor}"
         self.most_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")

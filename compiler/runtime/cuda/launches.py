@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,10 @@ from foldwise.compiler.runtime.cuda.driver import STREAM, device
 from foldwise.compiler.runtime.cuda.memory import Memory, upload
 
 
+def kernel_names(source: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(", source)))
+
+
 def place_in_memory(executable: Executable) -> tuple[list[Memory], list[list[int]]]:
     """The arena and the weights, and for each launch its arguments' addresses; those that a call brings are 0."""
     regions = {"arena": Memory(executable.arena_bytes), "weights": Memory(executable.weights.nbytes)}
@@ -24,15 +29,31 @@ def place_in_memory(executable: Executable) -> tuple[list[Memory], list[list[int
     ]
 
 
+class _Module:
+    def __init__(self, image: bytes) -> None:
+        gpu = device()
+        self._handle = gpu.call(gpu.api.cuModuleLoadData, image)
+        gpu.release_with(self, gpu.api.cuModuleUnload, self._handle)
+
+    def function(self, phase: Phase) -> Any:
+        call, api = device().call, device().api
+        function = call(api.cuModuleGetFunction, self._handle, phase.symbol.encode())
+        if phase.shared_bytes:  # more than 48 KiB, static memory included, has to be asked for
+            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(api.cuFuncSetAttribute, function, limit, phase.shared_bytes)
+        return function
+
+
 class _Node:
     """One launch. The driver reads its arguments through an array of pointers to them."""
 
-    def __init__(self, phase: Phase, function: Any, addresses: Sequence[int]) -> None:
+    def __init__(self, phase: Phase, module: _Module, addresses: Sequence[int]) -> None:
+        self._module = module  # must stay loaded for as long as any graph has this node
         self.arguments = (ctypes.c_uint64 * len(addresses))(*addresses)
         first = ctypes.addressof(self.arguments)
         self._pointers = (ctypes.c_void_p * len(addresses))(*range(first, first + ctypes.sizeof(self.arguments), 8))
         self.parameters = parameters = device().api.CUDA_KERNEL_NODE_PARAMS()
-        parameters.func = function
+        parameters.func = module.function(phase)
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = phase.workers, 1, 1
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = phase.threads, 1, 1
         parameters.sharedMemBytes = phase.shared_bytes
@@ -43,7 +64,7 @@ class Launches:
     def __init__(self, executable: Executable) -> None:
         self._gpu = device()
         self._kernel_count = len(executable.kernels)
-        functions = self._load_functions(executable)
+        modules = _load_modules(executable)
         self._memory, addresses = place_in_memory(executable)
         self._nodes: list[_Node] = []
         self._kernel_of: list[int] = []
@@ -52,7 +73,7 @@ class Launches:
             if launch.phase.workers:  # the driver refuses an empty grid
                 for position, place in enumerate(launch.arguments):
                     self._uses.setdefault(place, []).append((len(self._nodes), position))
-                self._nodes.append(_Node(launch.phase, functions[launch.phase.symbol], arguments))
+                self._nodes.append(_Node(launch.phase, modules[launch.phase.symbol], arguments))
                 self._kernel_of.append(launch.kernel)
         self._bound: dict[Place, int] = {}
         self._graphs: dict[bool, _Graph] = {}
@@ -83,33 +104,21 @@ class Launches:
             self._graphs[is_timed] = _Graph(self._nodes, is_timed)
         return self._graphs[is_timed]
 
-    def _load_functions(self, executable: Executable) -> dict[str, Any]:
-        gpu, api, phases = self._gpu, self._gpu.api, executable.phases
-        if (needed := max((phase.shared_bytes for phase in phases), default=0)) > gpu.most_shared_bytes:
-            raise UnsupportedError(
-                f"a kernel needs {needed} bytes of shared memory, but this GPU has {gpu.most_shared_bytes} a block",
-                hint=f'compile the model for "cuda:{gpu.architecture}"',
-            )
-        modules = []
-        for image in nvrtc.compile_sources(executable.code, gpu.architecture):
-            modules.append(gpu.call(api.cuModuleLoadData, image))
-            gpu.release_with(self, api.cuModuleUnload, modules[-1])
-        functions = {}
-        for phase in phases:
-            function = gpu.call(api.cuModuleGetFunction, modules[_source_of(phase, executable)], phase.symbol.encode())
-            if phase.shared_bytes:  # more than 48 KiB, static memory included, has to be asked for
-                limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                gpu.call(api.cuFuncSetAttribute, function, limit, phase.shared_bytes)
-            functions[phase.symbol] = function
-        return functions
 
-
-def _source_of(phase: Phase, executable: Executable) -> int:
-    declaration = f" {phase.symbol}(".encode()
-    for number, source in enumerate(executable.code):
-        if declaration in source:
-            return number
-    raise FormatError(f"the model's CUDA code has no kernel {phase.symbol}")
+def _load_modules(executable: Executable) -> dict[str, _Module]:
+    """The module of each kernel, by its symbol."""
+    gpu = device()
+    if (needed := max((phase.shared_bytes for phase in executable.phases), default=0)) > gpu.most_shared_bytes:
+        raise UnsupportedError(
+            f"a kernel needs {needed} bytes of shared memory, but this GPU has {gpu.most_shared_bytes} for a block",
+            hint=f'compile the model for "cuda:{gpu.architecture}"',
+        )
+    modules: dict[str, _Module] = {}
+    for source, image in zip(executable.code, nvrtc.compile_sources(executable.code, gpu.architecture), strict=True):
+        modules |= dict.fromkeys(kernel_names(source.decode()), _Module(image))
+    if missing := [phase.symbol for phase in executable.phases if phase.symbol not in modules]:
+        raise FormatError(f"the model's CUDA code has no kernel {missing[0]}")
+    return modules
 
 
 class _Graph:

@@ -16,13 +16,18 @@ class Memory:
     """Bytes that are not yet written. Their address is a multiple of 256."""
 
     def __init__(self, size: int) -> None:
-        gpu = device()
         self.size = size
         self.address = int(self._allocate(max(size, 1)))  # the driver refuses a size of 0
-        gpu.release_with(self, gpu.api.cuMemFree, self.address)
+        device().release_with(self, _free, self.address)
 
     def _allocate(self, size: int) -> Any:
         return device().call(device().api.cuMemAlloc, size)
+
+
+def _free(address: int) -> None:
+    api = device().api
+    api.cuCtxSynchronize()  # another library may have work queued on it, and freeing is not promised to wait
+    api.cuMemFree(address)
 
 
 class ManagedMemory(Memory):

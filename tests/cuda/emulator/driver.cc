@@ -1,9 +1,11 @@
 // Stands in for libcuda.so.1. It is compiled against NVIDIA's cuda.h, and refuses what the real one is documented to.
-// A module's image is the path of a library that building.py has built. Work is done at once, so streams mean nothing.
+// A module's image is the path of a library that building.py has built.
+// There is one stream, and its work is done at once.
 #include <cuda.h>
 #include <dlfcn.h>
 
 #include <chrono>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -63,6 +65,10 @@ CUresult refuse(CUresult status, std::string reason) {
   std::lock_guard lock(mutex);                                                               \
   if (!contexts_pushed) return refuse(CUDA_ERROR_INVALID_CONTEXT, "no context is current"); \
   ++tallies[__func__]
+
+#define IN_STREAM(stream) \
+  IN_CONTEXT;             \
+  if (stream != CU_STREAM_LEGACY) return refuse(CUDA_ERROR_INVALID_HANDLE, "only the default stream is emulated")
 
 void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
@@ -144,6 +150,11 @@ CUresult cuDeviceGet(CUdevice* device, int number) {
   return number ? refuse(CUDA_ERROR_INVALID_DEVICE, "there is one device") : CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  snprintf(name, size, "Foldwise's emulator");
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = kMajor; break;
@@ -177,8 +188,8 @@ CUresult cuCtxSynchronize() {
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamSynchronize(CUstream) {
-  IN_CONTEXT;
+CUresult cuStreamSynchronize(CUstream stream) {
+  IN_STREAM(stream);
   return CUDA_SUCCESS;
 }
 
@@ -271,6 +282,12 @@ CUresult cuEventDestroy(CUevent event) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  IN_STREAM(stream);
+  event->recorded = std::chrono::steady_clock::now();
+  return CUDA_SUCCESS;
+}
+
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   IN_CONTEXT;
   if (start->recorded == CUevent_st().recorded || end->recorded == CUevent_st().recorded)
@@ -326,8 +343,8 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec instance, CUgraphNode node,
   return set_launch(instance->nodes.at(node->position), *parameters);
 }
 
-CUresult cuGraphLaunch(CUgraphExec instance, CUstream) {
-  IN_CONTEXT;
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
+  IN_STREAM(stream);
   for (const CUgraphNode_st& node : instance->nodes)
     if (CUresult status = run(node)) return status;
   return CUDA_SUCCESS;
@@ -344,6 +361,13 @@ CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CU
   if (!*function) *function = dlsym(library, name);
   if (found) *found = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
+}
+
+// NVRTC and the CUDA runtime library look for a driver, and call this without checking that it is there. Refused, they
+// carry on as on a machine with no GPU.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+  *table = nullptr;
+  return refuse(CUDA_ERROR_NOT_SUPPORTED, "NVIDIA's private interfaces are not emulated");
 }
 
 // How often a function has been called, or a count of bytes.

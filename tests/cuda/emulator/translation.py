@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(")
+from foldwise.compiler.runtime.cuda.launches import kernel_names
+
 _INCLUDE = re.compile(r"^\s*#include <.*>$", re.MULTILINE)
 _ALIGNED = r"(?:(?:__align__|alignas)\(\d+\) )?"
 _DYNAMIC_SHARED = re.compile(rf"extern __shared__ {_ALIGNED}([\w ]+) (\w+)\[\];")
@@ -26,7 +27,7 @@ def _translate(source: str) -> str:
     source = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared();", source)
     source = _STATIC_SHARED.sub(r"\1* const \2 = (\1*)emulator::static_shared(__COUNTER__, sizeof(\1[\3]));", source)
     source = _ASSEMBLY.sub(_instruction, source)
-    for name in dict.fromkeys(_KERNEL.findall(source)):
+    for name in kernel_names(source):
         source += f'\nextern "C" const emulator::Entry entry_of_{name} = emulator::entry_of<{name}>();'
     return source
 
