@@ -36,7 +36,8 @@ class Function:
         self.pointers: dict[str, Term] = {}
         self._declared: dict[Buffer, Any] = {}
         self._cells: dict[str, Any] = {}
-        self._prologue: list[Statement] = []
+        self._declarations: list[Statement] = []
+        self._allocations: list[Statement] = []
         self._blocks: list[list[Statement]] = [[]]
 
     def add(self, statement: Statement) -> None:
@@ -66,7 +67,7 @@ class Function:
 
     def allocate(self, name: str, element: str, size: int, scope: str = "") -> Any:
         declared = tirx.decl_buffer((size,), element, name, scope=scope, layout=None)
-        self._prologue.append(tirx.AllocBuffer(declared))
+        self._allocations.append(tirx.AllocBuffer(declared))
         return declared
 
     def local(self, name: str, dtype: DType, size: int, scope: str = "") -> Buffer:
@@ -125,8 +126,18 @@ class Function:
         body = _sequence(self._blocks.pop())
         self.add(enclose(body))
 
+    @contextmanager
+    def outlined(self, name: str) -> Iterator[None]:
+        """The block becomes a function that LLVM will not inline, so it has all the registers to itself."""
+        outer = self._allocations, self._cells
+        self._allocations, self._cells = [], {}
+        with self.block(lambda body: tirx.AttrStmt(0, "compute_scope", name, _sequence([*self._allocations, body]))):
+            yield
+        self._allocations, self._cells = outer
+        self.evaluate(0)  # or TVM gives the next branch a source location in the wrong function
+
     def body(self) -> Statement:
-        return _sequence([*self._prologue, *self._blocks[0]])
+        return _sequence([*self._declarations, *self._allocations, *self._blocks[0]])
 
     def _hidden(self, term: Term) -> Term:
         """TVM analyses whatever gets a name, which fails on vectors and can take exponential time. A load stops it."""
@@ -147,7 +158,7 @@ class Function:
     def _declare(self, buffer: Buffer, address: Term) -> None:
         element, alignment = stored_type(buffer.dtype), buffer.dtype.itemsize
         declared = tirx.decl_buffer((i64(buffer.size),), element, buffer.name, data_alignment=alignment, layout=None)
-        self._prologue.append(tirx.DeclBuffer(declared, data=address))
+        self._declarations.append(tirx.DeclBuffer(declared, data=address))
         self._declared[buffer] = declared
 
 

@@ -1,5 +1,6 @@
 """From TIR to machine code, by TVM's LLVM back end. No C compiler or linker is involved."""
 
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,6 +35,12 @@ def object_code(module: Any) -> bytes:
         path = Path(folder, "kernel.o")
         module.write_to_file(str(path))
         return path.read_bytes()
+
+
+def assembly(module: Any) -> str:
+    """Without the debugging information, which is most of it."""
+    code = re.split(r"\n\s*\.section\s+\.debug", module.inspect_source("asm"))[0]
+    return re.sub(r"^\s*(\.Ltmp\d+:|\.(cfi_|loc|file).*)\n", "", code, flags=re.MULTILINE) + "\n"
 
 
 def c_function(symbol: str, function: Function, parameters: Sequence[Term]) -> Any:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 from foldwise.compiler.codegen.arithmetic import Arithmetic
@@ -66,9 +66,12 @@ class Scope:
         return scope
 
     @contextmanager
-    def over(self, loop: Loop) -> Iterator[Self]:
-        with self.function.loop(loop.extent, loop.name) as counter:
-            yield self.at(loop, counter)
+    def over(self, *loops: Loop) -> Iterator[Self]:
+        with ExitStack() as stack:
+            scope = self.nested()
+            for loop in loops:
+                scope = scope.at(loop, stack.enter_context(self.function.loop(loop.extent, loop.name)))
+            yield scope
 
     def index(self, index: Index) -> Term:
         total = self.function.as_index(index.offset)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from foldwise.compiler import ops
-from foldwise.compiler.ir import Constant, Iota, Node
+from foldwise.compiler.ir import Constant, Iota, MissingWeight, Node
 from foldwise.compiler.ir.index import Index, Loop, ravel, unravel
 from foldwise.compiler.kernels.epilogues import Epilogue
 from foldwise.compiler.kernels.expressions import (
@@ -193,9 +193,8 @@ class Draft:
         return load(self._buffer(node), position)
 
     def _buffer(self, node: Node) -> Buffer:
-        return self._buffers.setdefault(
-            node, Buffer(f"in{len(self._buffers)}", node.dtype, node.size, is_constant(node))
-        )
+        is_known = is_constant(node) or isinstance(node.op, MissingWeight)
+        return self._buffers.setdefault(node, Buffer(f"in{len(self._buffers)}", node.dtype, node.size, is_known))
 
 
 def _guarded(context: Context) -> Context:

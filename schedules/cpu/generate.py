@@ -24,7 +24,8 @@ def list_kernel(kernel: Kernel, machine: Machine, knobs: Knobs, stage: Listing) 
     functions = write_schedule(CpuPlan(kernel, machine, "kernel", knobs), RULES).functions
     if stage == "tir":
         return str(tvm.IRModule(functions).script())
-    return str(llvm.build(functions, _target(machine)).inspect_source("asm" if stage == "asm" else "ll"))
+    module = llvm.build(functions, _target(machine))
+    return llvm.assembly(module) if stage == "asm" else str(module.inspect_source("ll"))
 
 
 def compile_entry_point(phases: Sequence[Phase], machine: Machine) -> bytes:

@@ -20,6 +20,8 @@ class InstructionSet:
     features: tuple[str, ...]
     """As NumPy names them."""
     models: tuple[str, ...]
+    unrolling: int = 4
+    """Steps of a register tile in one iteration. On NEON, LLVM would pair the loads of two steps, and spill."""
 
     @property
     def runs_here(self) -> bool:
@@ -54,6 +56,7 @@ INSTRUCTION_SETS = (
         registers=32,
         features=(),
         models=("apple-m1", "cortex-a72", "cortex-a76", "neoverse-n1", "neoverse-v1", "neoverse-v2"),
+        unrolling=1,
     ),
 )
 

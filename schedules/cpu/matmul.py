@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 from foldwise.compiler.codegen.terms import Term, quotient
 from foldwise.compiler.ir import DType
+from foldwise.compiler.ir.index import flat
 from foldwise.compiler.kernels.contractions import Contraction
-from foldwise.compiler.kernels.expressions import Buffer, Load
+from foldwise.compiler.kernels.expressions import Buffer, Load, load
 from foldwise.compiler.kernels.packing import Panels
+from foldwise.compiler.kernels.stores import Store
 from foldwise.schedules.contractions import is_contraction, with_groups_inside
 from foldwise.schedules.cpu.nests import nest_phase
 from foldwise.schedules.cpu.plan import CpuPlan
@@ -24,6 +26,7 @@ _FEWEST_COLUMNS = 3
 _FEWEST_ROWS_TO_PACK_FOR = 3
 _MOST_ROWS_FOR_NARROW_WEIGHTS = 32  # beyond, widening 16-bit weights in the tile costs more than their bytes save
 _FEWEST_ROWS_IN_A_CHUNK = 96  # each chunk streams all the weights again
+_MOST_STORED_PATCH_ELEMENTS = 1 << 21
 _BYTES_PER_CYCLE = 8  # from beyond the core's own caches
 
 
@@ -42,12 +45,11 @@ def write_direct(plan: CpuPlan) -> None:
 
 def write_tiled(plan: CpuPlan) -> None:
     with finishing_along_rows(plan) as kernel:
-        whole = _with_tileable_left(plan, Contraction(kernel))
+        whole = Contraction(kernel)
         batch, rows, depth, columns = whole.batch, whole.row.extent, whole.depth.extent, whole.column.extent
         tile = plan.knob("tile", tiles_for(plan.isa, rows, columns))
         plan.notes.append(str(tile))
-        right, left = _panels(plan, whole, tile), whole.left
-        assert isinstance(left, Load)
+        left, right = tileable_left(plan, whole), _panels(plan, whole, tile)
         start = batch.index * (right.size // batch.extent)
         product = Product(tile, whole.row, whole.depth, columns, left, right, start, whole.finish)
 
@@ -107,15 +109,28 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _with_tileable_left(plan: CpuPlan, product: Contraction) -> Contraction:
-    left, lanes = product.kernel.operands[0], plan.isa.lanes
-    is_contiguous = left.shape[2] < lanes or runs_along_last_axis(left, lanes)
-    if is_contiguous and is_tileable(product.left, product.depth):
-        return product
-    if product.conv is None:
-        return product.with_operand(0, stage(plan, left))
-    conv, image = stage_padded(plan, product.conv, left)
-    return Contraction(replace(product.kernel, anchor=conv)).with_operand(0, image)
+def tileable_left(plan: CpuPlan, product: Contraction) -> Load:
+    """The left operand as the tile needs it, which may take a copy."""
+    source, lanes = product.kernel.operands[0], plan.isa.lanes
+    is_contiguous = source.shape[2] < lanes or runs_along_last_axis(source, lanes)
+    if not (is_contiguous and is_tileable(product.left, product.depth)):
+        if product.conv is None:
+            product = product.with_operand(0, stage(plan, source))
+        else:
+            conv, image = stage_padded(plan, product.conv, source)
+            product = Contraction(replace(product.kernel, anchor=conv)).with_operand(0, image)
+    left, loops = product.left, [product.batch, product.row, product.depth]
+    size = math.prod(loop.extent for loop in loops)
+    if (
+        product.conv
+        and size <= _MOST_STORED_PATCH_ELEMENTS
+        and plan.knob("patches", ["implicit", "stored"]) == "stored"
+    ):
+        patches = plan.workspace(DType.f32, size)
+        nest_phase(plan, loops, Store(patches, flat(loops), left))
+        return load(patches, flat(loops))
+    assert isinstance(left, Load)
+    return left
 
 
 def _panels(plan: CpuPlan, product: Contraction, tile: Tile) -> Buffer:

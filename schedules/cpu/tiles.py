@@ -5,8 +5,9 @@ row of a packed panel of the right operand, and broadcasts one element from each
 rows may lie anywhere in memory, which is why a convolution needs no patch matrix.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -56,8 +57,10 @@ class Tile:
         return step * self.panels(columns)
 
     def _step_cycles(self, height: int) -> float:
-        """The last term is small, but favours the tile that streams less of the panel through the cache."""
-        return max(height * self.vectors / 2, (height + self.vectors) / 2, _FMA_LATENCY) + (1 + self.vectors) / 8
+        """The last term is small. It favours fewer loads, above all of the panel, which comes from further away."""
+        return (
+            max(height * self.vectors / 2, (height + self.vectors) / 2, _FMA_LATENCY) + (height + 3 * self.vectors) / 24
+        )
 
     def __str__(self) -> str:
         return f"{self.height}x{self.width}"
@@ -150,13 +153,13 @@ def _multiply(
 ) -> None:
     function, tile, left = scope.function, product.tile, product.left
     along_depth = Index.of(term for term in left.index.terms if term[0].source == product.depth)
-    row_starts = [scope.at(product.row, first_row + n).index(left.index - along_depth) for n in range(height)]
-    row_starts = list(map(function.bind, row_starts))
-    zeros = spread(literal(0, DType.f32), tile.lanes)
-    totals = [[function.variable(zeros) for _ in range(tile.vectors)] for _ in range(height)]
-
+    rows = (scope.at(product.row, first_row + n) for n in range(height))
+    row_starts = [function.bind(row.index(left.index - along_depth)) for row in rows]
     *outer, inner = split_at_digits(product.depth, along_depth.digits())
     along_depth, depth = along_depth.substitute({product.depth: flat([*outer, inner])}), flat([*outer, inner])
+    most = min(scope.isa.unrolling, inner.extent)
+    unrolling = next((count for count in (most, most - 1) if count > 1 and inner.extent % count == 0), most)
+    rounds, rest = divmod(inner.extent, unrolling)
 
     def step(scope: VectorScope) -> None:
         offset, panel_row = function.bind(scope.index(along_depth)), right + scope.index(depth) * tile.width
@@ -166,22 +169,21 @@ def _multiply(
             for vector, total in zip(vectors, row, strict=True):
                 total.set(scope.arithmetic.fma(element, vector, total.get()))
 
-    with ExitStack() as stack:
-        for loop in outer:
-            scope = stack.enter_context(scope.over(loop))
-        unroll = next((count for count in (4, 3) if inner.extent % count == 0), min(4, inner.extent))
-        rounds, rest = divmod(inner.extent, unroll)
-        with function.loop(rounds, "k") as counter:
-            if ahead:
-                done = scope.at(inner, counter * unroll).index(depth)
-                scope.prefetch(product.right, ahead.start + done * ahead.step)
-            for n in range(unroll):
-                step(scope.at(inner, counter * unroll + n))
-        for n in range(rest):
-            step(scope.at(inner, rounds * unroll + n))
-
-    for number, total in enumerate(total for row in totals for total in row):
-        function.write(sums, tirx.Ramp(i64(number * tile.lanes), i64(1), tile.lanes), total.get())
+    # Inline, an epilogue's constants would push the totals out of the registers.
+    with function.outlined("tile"):
+        zeros = spread(literal(0, DType.f32), tile.lanes)
+        totals = [[function.variable(zeros) for _ in range(tile.vectors)] for _ in range(height)]
+        with scope.over(*outer) as run:
+            with function.loop(rounds, "k") as counter:
+                if ahead:
+                    done = run.at(inner, counter * unrolling).index(depth)
+                    run.prefetch(product.right, ahead.start + done * ahead.step)
+                for n in range(unrolling):
+                    step(run.at(inner, counter * unrolling + n))
+            for n in range(rest):
+                step(run.at(inner, rounds * unrolling + n))
+        for number, total in enumerate(itertools.chain(*totals)):
+            function.write(sums, tirx.Ramp(i64(number * tile.lanes), i64(1), tile.lanes), total.get())
 
 
 def _read_vector(scope: VectorScope, buffer: Buffer, start: Term) -> Term:

@@ -6,7 +6,6 @@ multiplies at each of the transform's points, and transforms back into the epilo
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -185,11 +184,8 @@ class _Writer:
         def place(y: Index, x: Index) -> tuple[Buffer, Index]:
             return inputs, self._position(y * shape.side + x, flat([*taps, channel]), shape.depth.extent)
 
-        with function.span(*patches, "patch") as patch, ExitStack() as stack:
-            scope = scope.at(shape.patch, patch)
-            for tap in taps:
-                scope = stack.enter_context(scope.over(tap))
-            _transform(scope, channel, transforms(shape.size).input, _input_rows, pixel, place)
+        with function.span(*patches, "patch") as patch, scope.at(shape.patch, patch).over(*taps) as at_tap:
+            _transform(at_tap, channel, transforms(shape.size).input, _input_rows, pixel, place)
 
     def _transform_outputs(self, scope: VectorScope, patches: Span, sums: Buffer, block: Term) -> None:
         shape, width, function = self.shape, self.block_width, scope.function
