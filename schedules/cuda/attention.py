@@ -10,16 +10,17 @@ from functools import partial
 
 from tvm import tirx
 
-from foldwise.compiler.codegen.cuda import CudaFunction
+from foldwise.compiler.codegen.cuda import FRAGMENT, WARP, CudaFunction
 from foldwise.compiler.codegen.terms import Term, equal, like, literal, select
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Loop
 from foldwise.compiler.kernels.expressions import cast
 from foldwise.compiler.ops import Attention
-from foldwise.schedules.cuda.plan import CudaPlan, ceil_div
+from foldwise.schedules.cuda.plan import CudaPlan, ceil_div, power_of_two
 from foldwise.schedules.cuda.runs import RunScope
 from foldwise.schedules.cuda.staging import Feed, Matrix, Ring, Slab, pipeline
-from foldwise.schedules.cuda.tiles import Share, ThreadSums, ThreadTile
+from foldwise.schedules.cuda.tensor_cores import WarpSums, WarpTile
+from foldwise.schedules.cuda.tiles import Share, ThreadSums, ThreadTile, Tile
 
 _KEYS = 64
 _THREADS_IN_A_ROW = 16  # half a warp, so that they meet by shuffles
@@ -36,13 +37,15 @@ def write_attention(plan: CudaPlan) -> None:
     key_matrix = Matrix(keys.at(batch.index, depth.index, key.index), key, depth)
     value_matrix = Matrix(values.at(batch.index, key.index, column.index), column, key)
 
-    tile = plan.knob("tile", _tiles_for(plan, batch.extent, row.extent, column.extent))
-    plan.notes.append(str(tile))
+    uses_tensor_cores = plan.device.precision == "f16"
+    tile = plan.knob("tile", _tiles_for(plan, batch.extent, row.extent, column.extent, uses_tensor_cores))
+    plan.notes.append(str(tile) + " tensor-cores" * uses_tensor_cores)
     score_tile = ThreadTile(tile.rows, _KEYS, tile.own_rows, _KEYS // _THREADS_IN_A_ROW)
-    query_slab, key_slab = score_tile.slabs(query_matrix, key_matrix)
+    scoring, weighing = (_by_warps(each) if uses_tensor_cores else each for each in (score_tile, tile))
+    query_slab, key_slab = scoring.slabs(query_matrix, key_matrix)
     # The powers lie as the queries do, which gives a thread the same rows of both products.
-    power_slab, value_slab = tile.slabs(query_matrix, value_matrix)
-    key_steps = _KEYS // tile.depth
+    power_slab, value_slab = weighing.slabs(query_matrix, value_matrix)
+    key_steps = _KEYS // weighing.depth
 
     grid = [batch.extent, ceil_div(row.extent, tile.rows), ceil_div(column.extent, tile.columns)]
     with plan.phase(grid, tile.threads) as (scope, (item, down, across)):
@@ -53,6 +56,15 @@ def write_attention(plan: CudaPlan) -> None:
         key_ring = Ring(function, "keys", key_slab, _STAGES)
         value_ring = Ring(function, "values", value_slab, _STAGES)
         softmax = _Softmax(scope, tile.sums(scope, power_slab, value_slab), power_slab)
+        board = Ring(function, "board", Slab(DType.f32, tile.rows, _KEYS, True), 1) if uses_tensor_cores else None
+
+        def multiply(by: Tile, sums: ThreadSums, left: Ring, right: Ring, feeds: list[Feed], steps: Term) -> None:
+            if board is None:
+                pipeline(function, feeds, steps, partial(sums.add_product, left, right))
+                return
+            fragments = WarpSums(scope, by)
+            pipeline(function, feeds, steps, partial(fragments.add_product, left, right))
+            fragments.add_to(sums, board)
 
         with function.loop(ceil_div(key.extent, _KEYS), "keys") as number:
             first_key = function.bind(number * _KEYS)
@@ -67,12 +79,11 @@ def write_attention(plan: CudaPlan) -> None:
 
             scores = score_tile.sums(scope, query_slab, key_slab)
             feeds = [feed(query_matrix, query_ring, corner[0], zero), feed(key_matrix, key_ring, first_key, zero)]
-            steps = ceil_div(depth.extent, tile.depth)
-            pipeline(function, feeds, steps, partial(scores.add_product, query_ring, key_ring))
+            multiply(scoring, scores, query_ring, key_ring, feeds, ceil_div(depth.extent, scoring.depth))
             softmax.take(scores, finish_score)
-            steps = tirx.min(ceil_div(key.extent, tile.depth) - number * key_steps, key_steps)
-            weigh = partial(softmax.means.add_product, softmax.powers, value_ring)
-            pipeline(function, [feed(value_matrix, value_ring, corner[1], first_key)], steps, weigh)
+            feeds = [feed(value_matrix, value_ring, corner[1], first_key)]
+            steps = tirx.min(ceil_div(key.extent, weighing.depth) - number * key_steps, key_steps)
+            multiply(weighing, softmax.means, softmax.powers, value_ring, feeds, steps)
 
         softmax.normalise(op.zero_rows)
         softmax.means.store(scope, row, column, corner, lambda mean, x: kernel.finish(mean, batch.index, row.index, x))
@@ -83,9 +94,10 @@ class _Powers(Ring):
 
     def __init__(self, function: CudaFunction, piece: Slab) -> None:
         super().__init__(function, "powers", replace(piece, depths=_KEYS), stages=1)
+        self._piece = piece
 
     def position(self, step: Term, side: Term, depth: Term) -> Term:
-        return super().position(step, side, step * ThreadTile.depth + depth)
+        return super().position(step, side, step * self._piece.depths + depth)
 
 
 class _Softmax:
@@ -122,7 +134,7 @@ class _Softmax:
             with function.unrolled(keys.count, "key") as key:
                 weight = power(scores.get(row, key))
                 position = self.powers.position(function.as_index(0), rows.place(row), keys.place(key))
-                function.write(self.powers.buffer, position, weight)
+                function.write(self.powers.buffer, position, self._arithmetic.to_stored(weight, self.powers.slab.dtype))
                 function.write(self._totals, row, tirx.Add(function.read(self._totals, row), weight))
 
     def normalise(self, zero_rows: str) -> None:
@@ -147,10 +159,22 @@ class _Softmax:
         return self._arithmetic.float_function("fmax", a, b)
 
 
-def _tiles_for(plan: CudaPlan, batch: int, rows: int, width: int) -> list[ThreadTile]:
-    """Of the result, best first. Values wider than a tile take several blocks, each of which finds the scores."""
-    columns = next((columns for columns in (16, 32, 64) if width <= columns), 128)
-    shapes = [(32, 4), (16, 2)] if columns == 128 else [(64, 8), (64, 4), (32, 4), (16, 2)]  # as fit in shared memory
+def _by_warps(tile: Tile) -> WarpTile:
+    """The same tile on as many threads."""
+    return WarpTile(tile.rows, tile.columns, FRAGMENT, tile.rows * tile.columns * WARP // (tile.threads * FRAGMENT))
+
+
+def _tiles_for(plan: CudaPlan, batch: int, rows: int, width: int, uses_tensor_cores: bool) -> list[ThreadTile]:
+    """Those of the result that fit in shared memory, best first.
+
+    Values wider than a tile take several blocks, each of which finds the scores again.
+    """
+    narrowest, widest = (32, 64) if uses_tensor_cores else (16, 128)
+    columns = min(max(power_of_two(width), narrowest), widest)
+    if uses_tensor_cores:
+        shapes = [(32, 4)]
+    else:
+        shapes = [(32, 4), (16, 2)] if columns == widest else [(64, 8), (64, 4), (32, 4), (16, 2)]
 
     def cycles(tile: ThreadTile) -> float:
         blocks = batch * ceil_div(rows, tile.rows) * ceil_div(width, columns)

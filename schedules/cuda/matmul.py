@@ -30,6 +30,7 @@ _MOST_STAGES = 4
 # Round figures for an A100 or an H100. They only rank the options; tuning measures them.
 _BYTES_PER_CYCLE = 32  # from the second-level cache to one multiprocessor
 _LEAST_CYCLES_PER_STEP = 300  # a pipeline hides only part of the latency of memory
+_THREADS_FOR_HALF_SPEED = 64  # on one multiprocessor
 _LAUNCH_CYCLES = 4000
 _COST_OF_PARTIAL_SUMS = 3  # beside a store's: they are read again, and may not stay in cache
 
@@ -115,7 +116,9 @@ class _Grid:
         blocks = ceil_div(parts * batch * rows * columns, device.multiprocessors)
         fetching = (tile.rows + tile.columns) * tile.depth * tile.dtype.itemsize / _BYTES_PER_CYCLE
         storing = tile.rows * tile.columns * DType.f32.itemsize / _BYTES_PER_CYCLE
-        total = self.steps * max(blocks * (tile.cycles + fetching), _LEAST_CYCLES_PER_STEP) + blocks * storing
+        stalling = 1 + _THREADS_FOR_HALF_SPEED / (blocks * tile.threads)
+        step = max(blocks * (tile.cycles * stalling + fetching), _LEAST_CYCLES_PER_STEP)
+        total = self.steps * step + blocks * storing
         return total if parts == 1 else total + _LAUNCH_CYCLES + blocks * storing * _COST_OF_PARTIAL_SUMS
 
     @staticmethod

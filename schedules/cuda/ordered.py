@@ -38,29 +38,23 @@ def _scan_in_pieces(scope: RunScope, lines: Lines) -> None:
     assert isinstance(lines.op, Scan)
     function, result, along, name = scope.function, lines.kernel.result, lines.along(0), lines.op.function
     dtype, piece = DType.f64 if result.dtype.is_float else result.dtype, ceil_div(along.extent, function.threads)
-    total, totals = (
-        function.variable(literal(identity(name, dtype), dtype)),
-        function.shared("totals", dtype, function.threads),
-    )
+    own_piece = function.thread * piece, tirx.min((function.thread + 1) * piece, along.extent)
+    element, start = cast(lines.element(0, along), dtype), literal(identity(name, dtype), dtype)
+    total, totals = function.variable(start), function.shared("totals", dtype, function.threads)
 
     def include(value: Term) -> None:
         total.set(scope.arithmetic.apply(name, dtype, function.bind(total.get()), function.bind(value)))
 
-    @contextmanager
-    def own_piece() -> Iterator[RunScope]:
-        with function.span(function.thread * piece, tirx.min((function.thread + 1) * piece, along.extent)) as place:
-            step = scope.at(along, place)
-            include(step.value(cast(lines.element(0, along), dtype)))
-            yield step
-
-    with own_piece():
-        pass
+    with function.span(*own_piece) as place:
+        include(scope.at(along, place).value(element))
     function.write(totals, function.thread, total.get())
     function.barrier()
-    total.set(literal(identity(name, dtype), dtype))
+    total.set(start)
     with function.loop(function.thread) as earlier:
         include(function.read(totals, earlier))
-    with own_piece() as step:
+    with function.span(*own_piece) as place:
+        step = scope.at(along, place)
+        include(step.value(element))
         step.write(result, lines.result_position(along), step.arithmetic.cast(total.get(), dtype, result.dtype))
 
 

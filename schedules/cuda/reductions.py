@@ -139,11 +139,10 @@ def _enter_row(scope: RunScope, row: Loop, teams: Teams, block: Term) -> tuple[R
 
 @contextmanager
 def _in_turns(scope: RunScope, loop: Loop, member: Term, members: int) -> Iterator[RunScope]:
-    function = scope.function
-    with function.loop(ceil_div(loop.extent, members), "turn") as turn:
-        number = function.bind(turn * members + member)
-        with function.when_below(number, loop.extent, members):
-            yield scope.at(loop, number)
+    """With no guard inside it, the loop is unrolled and has several loads in flight."""
+    turns = quotient(loop.extent - 1 + members - member, members) if loop.extent % members else loop.extent // members
+    with scope.function.loop(turns, "turn") as turn:
+        yield scope.at(loop, turn * members + member)
 
 
 def _reduce(scope: RunScope, reduction: Reduction, teams: Teams, member: Term, members: int) -> Term:

@@ -8,7 +8,7 @@ from foldwise.compiler.codegen.terms import Term, quotient, remainder
 from foldwise.compiler.ir import DType
 from foldwise.schedules.cuda.runs import RunScope
 from foldwise.schedules.cuda.staging import Ring, Slab
-from foldwise.schedules.cuda.tiles import RUN, Result, Sums, Tile
+from foldwise.schedules.cuda.tiles import RUN, Result, Sums, ThreadSums, Tile
 
 # Which thread holds which element of a fragment is unspecified, so sums reach the epilogue through shared memory.
 _SQUARE = FRAGMENT**2
@@ -71,17 +71,33 @@ class WarpSums(Sums):
             with function.unrolled(self._rows, "row") as row, function.unrolled(self._columns, "column") as column:
                 self._sums.add_product(row * self._columns + column, a, row, b, column)
 
+    def add_to(self, sums: ThreadSums, board: Ring) -> None:
+        """Hand the whole tile to the threads that own its elements in `sums`, through the one slab of `board`."""
+        function, zero = self._function, self._function.as_index(0)
+        with self._each_fragment() as (number, top, left):
+            self._sums.store(number, function.address(board.buffer, board.position(zero, top, left)), board.slab.pitch)
+        function.barrier()
+        with function.unrolled(sums.rows.count, "row") as row, function.unrolled(sums.columns.count) as column:
+            position = board.position(zero, sums.rows.place(row), sums.columns.place(column))
+            sums.set(row, column, sums.get(row, column) + function.read(board.buffer, position))
+
     @contextmanager
     def each_result(self, width: int) -> Iterator[Result]:
         function = self._function
         squares = function.shared("squares", DType.f32, function.threads // WARP * _SQUARE)
         square = function.bind(self._warp * _SQUARE)
-        with function.unrolled(self._rows, "row") as row, function.unrolled(self._columns, "column") as column:
-            self._sums.store(row * self._columns + column, function.address(squares, square), FRAGMENT)
+        with self._each_fragment() as (fragment, top, left):
+            self._sums.store(fragment, function.address(squares, square), FRAGMENT)
             function.warp_barrier()
             with function.loop(_SQUARE // (WARP * width), "turn") as turn:
                 number = function.bind((turn * WARP + remainder(function.thread, WARP)) * width)
                 y, x = quotient(number, FRAGMENT), remainder(number, FRAGMENT)
-                top, left = self._first_row + row * FRAGMENT, self._first_column + column * FRAGMENT
                 yield Result(top + y, left + x, squares, square + number)
             function.warp_barrier()
+
+    @contextmanager
+    def _each_fragment(self) -> Iterator[tuple[Term, Term, Term]]:
+        """Its number, and the row and the column of the tile at which it begins."""
+        function = self._function
+        with function.unrolled(self._rows, "row") as row, function.unrolled(self._columns, "column") as column:
+            yield row * self._columns + column, self._first_row + row * FRAGMENT, self._first_column + column * FRAGMENT

@@ -81,8 +81,11 @@ def check(kernels: list[Kernel], architecture: str, precision: str, **knobs) -> 
         assert not any(phases[phase.symbol].spilled_bytes for phase in code.phases), what
         if isinstance(kernel.anchor, Matmul | Conv | Attention):
             assert rule in _RULES_FOR_CONTRACTIONS, what
-            assert not (precision == "f16" and rule == "tiled"), what
-            assert ("wmma.mma.sync" in phases[code.phases[0].symbol].ptx) == (rule == "tensor-cores"), what
+            assert not (
+                precision == "f16" and rule in ("tiled", "attention") and "tensor-cores" not in code.schedule
+            ), what
+            has_tensor_instructions = "wmma.mma.sync" in phases[code.phases[0].symbol].ptx
+            assert has_tensor_instructions == ("tensor-cores" in code.schedule), what
     registers, stack = (max(getattr(phase, name) for phase in phases.values()) for name in ("registers", "local_bytes"))
     return f"{len(kernels)} kernels, {len(phases)} phases, at most {registers} registers and {stack} bytes of stack"
 

@@ -15,7 +15,7 @@ from foldwise.schedules.cuda.tensor_cores import WARP_TILES
 from foldwise.schedules.cuda.tiles import THREAD_TILES
 from foldwise.sources import resolve_graph
 from tests.core.random_graphs import random_case
-from tests.cuda.graphs import attention, conv, matmul, weights
+from tests.cuda.graphs import attention, conv, matmul, variable, weights
 from tests.support import nmse, random
 
 external = pytest.mark.external
@@ -167,6 +167,19 @@ def test_depthwise(cuda):
 def test_attention(heads, rows, keys, depth, tile, cuda, knobs):
     knobs["tile"] = tile
     check([attention(heads, rows, keys, depth)], cuda, f"attention {tile}")
+
+
+@pytest.mark.parametrize(("keys", "depth"), [(67, 20), pytest.param(130, 72, marks=external)])
+def test_attention_on_tensor_cores(keys, depth, cuda):
+    check([attention(1, 35, keys, depth)], cuda, "attention", limit=F16_ERROR, precision="f16")
+
+
+@external
+@pytest.mark.parametrize(("precision", "limit"), [("f32", 1e-12), ("f16", F16_ERROR)])
+def test_attention_on_transposed_operands(precision, limit, cuda):
+    query, key, value = ops.matrix_transpose(variable(1, 24, 36)), variable(1, 24, 68), variable(1, 40, 68)
+    y = ops.matmul(normalization.softmax(ops.mul(ops.matmul(query, key), 0.2)), ops.matrix_transpose(value))
+    check([y], cuda, "attention", limit=limit, precision=precision)
 
 
 def test_attention_whose_first_keys_or_whole_rows_are_masked(cuda):

@@ -124,6 +124,7 @@ def test_indices_are_as_narrow_as_sizes_allow():
         (lambda: matmul(300, 300, 300, False, "b"), "f16"),
         (lambda: attention(1, 99, 99, 64), "f32"),
         (lambda: attention(1, 99, 99, 256), "f32"),
+        (lambda: attention(1, 99, 99, 256), "f16"),
     ],
 )
 def test_every_tile_fits_in_shared_memory(build, precision):
