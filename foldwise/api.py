@@ -1,6 +1,8 @@
 """The functions that `import foldwise` gives."""
 
+import math
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +12,9 @@ from foldwise.compiler import text
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.runtime.model import Model
 from foldwise.schedules.backend import Backend
-from foldwise.schedules.tuning.records import RecordsPath
+from foldwise.schedules.tuning.records import Records, RecordsPath
+from foldwise.schedules.tuning.remote import DEFAULT_KEY
+from foldwise.schedules.tuning.report import TuningReport
 from foldwise.sources import Source, resolve, resolve_graph
 from foldwise.targets import backend_for
 
@@ -48,6 +52,37 @@ def load(
     is given and is not what it was compiled for. `records` matters only then.
     """
     return load_model(Path(path), target, threads, precision, records)
+
+
+def tune(
+    source: Source,
+    target: str = "cpu",
+    *,
+    budget: float = 60.0,
+    threads: int | None = None,
+    precision: str = "f32",
+    dims: Mapping[str, int] | None = None,
+    records: RecordsPath = None,
+    tracker: str | None = None,
+    key: str = DEFAULT_KEY,
+    progress: bool | None = None,
+) -> TuningReport:
+    """Spend `budget` seconds searching for faster knobs, and add what is found to `records`, which `compile` reads.
+
+    With `tracker="HOST:PORT"`, its servers that have this `key` do the measuring. By default `progress` is shown only
+    on a terminal. The rest is as for `compile`.
+    """
+    start = time.monotonic()
+    from foldwise import tuning  # slow to import
+
+    if not (isinstance(budget, int | float) and 0 < budget < math.inf):
+        raise ArgumentError(f"budget must be a positive number of seconds, but found {budget!r}")
+    log = Records(records)
+    log.append([])
+    backend = _compiling_backend(target, threads, precision, records)
+    with tuning.start_lab(tracker, key) as lab:  # first, so that its workers start while the model compiles
+        graph = resolve_graph(source, dims)
+        return tuning.tune_graph(graph, backend, lab, log, tuning.Budget(start, budget), progress)
 
 
 def dump(

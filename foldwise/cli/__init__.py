@@ -7,10 +7,19 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from foldwise.cli import bench, compile, demo, dump, run
+from foldwise.cli import bench, compile, demo, dump, run, server, tracker, tune
 from foldwise.compiler.errors import Error
 
-_COMMANDS = {"demo": demo, "run": run, "compile": compile, "dump": dump, "bench": bench}
+_COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "compile": compile,
+    "dump": dump,
+    "bench": bench,
+    "tune": tune,
+    "tracker": tracker,
+    "server": server,
+}
 _INTERRUPTED = 130
 
 

@@ -41,6 +41,8 @@ class Record:
     space: dict[str, list[str]] = field(default_factory=dict)
     code: str = ""
     """A digest, by which knobs that change nothing are known."""
+    baseline: str = ""
+    """The same for the default knobs, which changes whenever the schedules do."""
     detail: str = ""
 
     @property
@@ -110,7 +112,7 @@ def _read(path: Path, *stamp: int) -> Sequence[Record]:
         except FormatError as error:
             skipped.append(f"{path}:{number}: skipped a record {error.message}")
     if skipped:
-        warnings.warn(skipped[0] + (f", and {len(skipped) - 1} more lines" if skipped[1:] else ""), stacklevel=2)
+        warnings.warn(skipped[0] + (f", and {len(skipped) - 1} more" if skipped[1:] else ""), stacklevel=2)
     return records
 
 

@@ -1,0 +1,96 @@
+"""Where jobs run: candidates compile side by side on this machine, and each station measures one at a time."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, Self
+
+from foldwise.compiler.errors import Error
+from foldwise.compiler.runtime.threads import usable_cores
+from foldwise.schedules.tuning.worker import Failure, Job, Runner, Worker
+
+_MOST_BUILDERS = 8
+_LEAST_LIMIT = 0.1
+
+
+class RunnerLostError(Exception):
+    """A runner is gone for good, through no fault of its job."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """When jobs may run, by `time.monotonic`."""
+
+    limit: float
+    """The seconds after which a job counts as hung."""
+    start_by: float = math.inf
+    end_by: float = math.inf
+
+
+class Team:
+    def __init__(self, runners: Sequence[Runner]) -> None:
+        self.runners = list(runners)
+        self._threads = ThreadPoolExecutor(len(runners))
+
+    def run(self, jobs: Sequence[Job], window: Window) -> Iterator[tuple[int, Any]]:
+        """Each job's number and its result or `Failure`, as they finish. Jobs that miss the window are left out."""
+        waiting, idle = deque(range(len(jobs))), deque(self.runners)
+        running: dict[Future[Any], tuple[int, Runner, float]] = {}
+        while True:
+            while waiting and idle and (now := time.monotonic()) < window.start_by:
+                number, runner = waiting.popleft(), idle.popleft()
+                limit = min(window.limit, max(window.end_by - now, _LEAST_LIMIT))
+                running[self._threads.submit(runner.call, jobs[number], limit)] = number, runner, limit
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                number, runner, limit = running.pop(future)
+                try:
+                    result = future.result()
+                except RunnerLostError as error:
+                    self._retire(runner, error)
+                    waiting.appendleft(number)
+                    continue
+                idle.append(runner)
+                if not (isinstance(result, Failure) and result.outcome == "hung" and limit < window.limit):
+                    yield number, result
+
+    def close(self) -> None:
+        for runner in self.runners:
+            runner.close()
+        self._threads.shutdown()
+
+    def _retire(self, runner: Runner, error: RunnerLostError) -> None:
+        self.runners.remove(runner)
+        runner.close()
+        if not self.runners:
+            raise Error(
+                f"no machine is left to measure on: {error}", hint="finished trials are recorded, and a new run resumes"
+            )
+
+
+class Lab:
+    """The two teams never work at once, so that compiling does not disturb a measurement."""
+
+    def __init__(self, builders: Sequence[Runner], stations: Sequence[Runner]) -> None:
+        self.builders, self.stations = Team(builders), Team(stations)
+
+    @classmethod
+    def start(cls, find_stations: Callable[[], Sequence[Runner]] = lambda: [Worker()]) -> Self:
+        stations = find_stations()
+        return cls([Worker() for _ in usable_cores()[:_MOST_BUILDERS]], stations)
+
+    @property
+    def batch_size(self) -> int:
+        """Enough candidates to keep both teams busy."""
+        return 2 * max(len(self.builders.runners), len(self.stations.runners))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.builders.close()
+        self.stations.close()

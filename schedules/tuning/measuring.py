@@ -1,0 +1,199 @@
+"""The jobs that a station runs. Their results are plain JSON values, since they may cross a network."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from foldwise.compiler import ops
+from foldwise.compiler.errors import Error
+from foldwise.compiler.ir import Array, DType, Graph, Shape
+from foldwise.compiler.kernels import Kernel, Program, Step, lower
+from foldwise.compiler.kernels.compiled import CompiledKernel
+from foldwise.compiler.kernels.executable import Executable, link
+from foldwise.compiler.kernels.expressions import Buffer
+from foldwise.compiler.kernels.memory import allocate
+from foldwise.compiler.passes import optimise
+from foldwise.compiler.runtime.arguments import sample_inputs
+from foldwise.compiler.runtime.executor import Executor
+from foldwise.schedules.backend import Backend
+
+T = TypeVar("T")
+
+_SWEEP_ROW = 2**18
+_MOST_SWEPT_BYTES = 96 * 2**20  # enough to empty a last-level cache
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 300
+_HOPELESS = 1.5
+_LEAST_TOLERANCE = 2e-4  # Winograd's error is a tenth of it
+_PERIOD = 65521  # a prime, so that no two rows of a tensor are alike
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A kernel apart from its model."""
+
+    symbol: str
+    other_weight_bytes: int
+    """What the model reads between one run of this kernel and the next."""
+    backend: Backend = field(compare=False)
+    kernel: Kernel = field(compare=False)
+    shapes: dict[Buffer, Shape] = field(compare=False)
+    default: CompiledKernel = field(compare=False)
+
+
+def compare_kernels(subject: Subject, candidates: Sequence[CompiledKernel], seconds: float) -> list[float | None]:
+    """Each candidate's time over the default's, the two being interleaved; `None` if its numbers are wrong."""
+    rig = _rig(subject)
+    executors = {number: rig.load(candidate) for number, candidate in enumerate(candidates)}
+    right = {number: executor for number, executor in executors.items() if rig.is_right(executor)}
+    if not right:
+        return [None] * len(candidates)
+
+    def is_settled(samples: list[list[float]]) -> bool:
+        return min(map(min, samples[1:])) > _HOPELESS * min(samples[0])
+
+    timers = [partial(rig.time, executor) for executor in (rig.default, *right.values())]
+    default, *times = map(_typical, _interleave(timers, seconds, _FEWEST_ROUNDS, is_settled))
+    ratios = {number: float(each / default) for number, each in zip(right, times, strict=True)}
+    return [ratios.get(number) for number in executors]
+
+
+def profile_models(
+    backend: Backend, executables: Sequence[Executable], seconds: float, rounds: int
+) -> list[list[float]]:
+    """The seconds of each kernel of each executable, in whole runs that are interleaved."""
+    timers = []
+    for executable in executables:
+        executor = backend.load(replace(executable, weights=_aligned_copy(executable.weights)))
+        inputs = list(sample_inputs(executor.signature).values())
+        states = [executor.new_state(each) for each in executor.signature.states.values()]
+        timers.append(partial(executor.time_kernels, inputs, states))
+    return [_typical(samples).tolist() for samples in _interleave(timers, seconds, rounds)]
+
+
+def _interleave(
+    timers: Sequence[Callable[[], T]],
+    seconds: float,
+    rounds: int,
+    is_settled: Callable[[list[list[T]]], bool] = lambda samples: False,
+) -> list[list[T]]:
+    """At least `rounds` samples from each timer. The order turns round each time, so that drift favours none."""
+    samples: list[list[T]] = [[] for _ in timers]
+    order, end = list(range(len(timers))), time.monotonic() + seconds
+    for done in range(_MOST_ROUNDS):
+        if done >= rounds and (time.monotonic() > end or is_settled(samples)):
+            break
+        for number in order:
+            samples[number].append(timers[number]())
+        order.reverse()
+    return samples
+
+
+def _typical(samples: Sequence[float] | Sequence[Sequence[float]]) -> Array:
+    """The lower quartile: disturbances only add time, but the very least time is itself a fluke."""
+    return np.maximum(np.quantile(samples, 0.25, axis=0, method="lower"), 1e-9)  # type: ignore[no-any-return]
+
+
+class _Rig:
+    """Runs a kernel on seeded values as a model of one step, whose result is its state."""
+
+    def __init__(self, subject: Subject) -> None:
+        kernel, self.subject = subject.kernel, subject
+        generator = np.random.default_rng(0)
+        # Weights are scaled as in a trained model, so that no activation saturates and hides an error.
+        scale = max(kernel.flops / (2 * kernel.loop.extent), 1) ** -0.5
+        self._inputs, arguments = [], {}
+        for buffer, shape in subject.shapes.items():
+            values = _seeded(generator, buffer, scale if buffer.is_constant else 1).reshape(shape)
+            if buffer.is_constant:
+                values.flags.writeable = False
+                arguments[buffer] = ops.constant(values)
+            else:
+                arguments[buffer] = ops.input(buffer.name, shape, buffer.dtype)
+                self._inputs.append(values)
+        result = ops.state("result", (kernel.result.size,), kernel.result.dtype)
+        inputs = [node for buffer, node in arguments.items() if not buffer.is_constant]
+        graph = Graph({"nothing": ops.constant(np.zeros(0))}, [*inputs, result])
+        self._program = Program(graph, [Step(kernel, result, (result,), arguments)], {}, {})
+
+        self._sweep = _sweeper(subject.backend, min(subject.other_weight_bytes, _MOST_SWEPT_BYTES))
+        self._stale = _seeded(generator, kernel.result, 1)
+        self._result = _aligned_copy(self._stale)
+        self.default = self.load(subject.default)
+        self._expected = self._compute(self.default).copy()
+
+    def load(self, compiled: CompiledKernel) -> Executor:
+        backend = self.subject.backend
+        return backend.load(backend.complete(link(self._program, [compiled])))
+
+    def is_right(self, executor: Executor) -> bool:
+        """No element may be further from the default's than a small part of the largest."""
+        got, expected, dtype = self._compute(executor), self._expected, self.subject.kernel.result.dtype
+        if not dtype.is_float:
+            return np.array_equal(got, expected)
+        got, expected = (each.astype(dtype.arithmetic.numpy, copy=False) for each in (got, expected))
+        is_finite = np.isfinite(expected)
+        if not is_finite.any():
+            raise Error("its numbers cannot be checked, because none of the default's is finite")
+        rounded_to = (dtype, DType.__members__.get(self.subject.backend.precision, dtype))
+        tolerance = max(_LEAST_TOLERANCE, *(2 * float(ml_dtypes.finfo(each.numpy).eps) for each in rounded_to))
+        largest = np.abs(expected).max(where=is_finite, initial=0)
+        return np.allclose(got, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
+
+    def time(self, executor: Executor) -> float:
+        """With the caches as in the model: the other weights have passed through, and the operands are fresh."""
+        run = partial(executor.time_kernels, self._inputs, [self._result])
+        if self.subject.other_weight_bytes < _MOST_SWEPT_BYTES:
+            run()
+        if self._sweep:
+            self._sweep()
+            for array in (self._result, *self._inputs):
+                array.reshape(-1).view(np.uint8).max(initial=0)
+        return run()[0]
+
+    def _compute(self, executor: Executor) -> Array:
+        self._result[...] = self._stale  # an element that is never written must not pass for a right one
+        executor.run(self._inputs, [self._result])
+        return self._result
+
+
+_rig = lru_cache(maxsize=1)(_Rig)
+_sweepers: dict[tuple[str, int], Callable[[], object]] = {}
+
+
+def _sweeper(backend: Backend, size: int) -> Callable[[], object] | None:
+    """A product that streams about `size` bytes of weights through the caches of every core."""
+    rows = size // _SWEEP_ROW
+    rows -= rows % 2 ** max(rows.bit_length() - 3, 0)  # few sizes, so that a model's kernels share one
+    if rows < 2:
+        return None
+    if (key := (str(backend), rows)) not in _sweepers:
+        vector = np.ones((1, 1024), np.float32)
+        weights = ops.constant(np.ones((vector.size, rows * _SWEEP_ROW // vector.nbytes), np.float32))
+        program = lower(optimise(Graph({"y": ops.matmul(ops.input("x", vector.shape), weights)}), exact=False))
+        compiled = [backend.compile(step.kernel, {}) for step in program.steps]
+        executor = backend.load(backend.complete(link(program, compiled)))
+        if len(_sweepers) > 3:
+            del _sweepers[next(iter(_sweepers))]
+        _sweepers[key] = partial(executor.run, [vector], [])
+    return _sweepers[key]
+
+
+def _seeded(generator: np.random.Generator, buffer: Buffer, scale: float) -> Array:
+    """Bytes stay below 60, so that the scales in quantised blocks read as small finite numbers."""
+    count = min(buffer.size, _PERIOD)
+    if buffer.dtype.is_float:
+        period = generator.normal(0, scale, count)
+    else:
+        period = generator.integers(0, 2 if buffer.dtype is DType.bool else 60, count)
+    return _aligned_copy(np.resize(period.astype(buffer.dtype.numpy), buffer.size))
+
+
+def _aligned_copy(array: Array) -> Array:
+    copy = allocate(array.nbytes).view(array.dtype)
+    copy[...] = array
+    return copy

@@ -1,0 +1,102 @@
+"""What a tuning run found."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from foldwise.compiler.errors import ArgumentError, UnsupportedError
+from foldwise.compiler.files import atomic_write
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    """One distinct kernel. Its times are the seconds that all its uses take inside the whole model."""
+
+    name: str
+    uses: int
+    before: float
+    after: float
+    trials: int
+    changes: Mapping[str, str]
+    """The knobs that this run changed, with their new options."""
+
+
+@dataclass(frozen=True)
+class TuningReport:
+    """`print` shows it as a table."""
+
+    before: float
+    after: float
+    """The whole model's seconds. They equal `before` if nothing was changed."""
+    kernels: Sequence[TunedKernel]
+    """Those that have knobs, slowest first."""
+    outcomes: Mapping[str, int]
+    """How many of this run's trials ended in each way."""
+    resumed: int
+    """The trials of earlier runs that this one built on."""
+    elapsed: float
+    history: Sequence[tuple[float, float]]
+    """After each trial: the seconds elapsed, and the model's seconds if every kernel's best trial held."""
+    records: Path
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the best time against the time elapsed, as a `.png`, `.svg` or `.pdf` file."""
+        figure = figure_for(Path(path))
+        axes = figure.subplots()
+        elapsed, seconds = zip(*self.history, strict=True)
+        axes.step(elapsed, [each * 1e3 for each in seconds], where="post", label="best trials")
+        axes.plot(self.elapsed, self.after * 1e3, "o", label="kept, measured in the whole model")
+        axes.set(xlabel="elapsed (s)", ylabel="model (ms)", xlim=(0, None))
+        axes.legend()
+        with atomic_write(Path(path)) as file:
+            figure.savefig(file, format=Path(path).suffix[1:].lower())
+
+    def __str__(self) -> str:
+        from rich.console import Console
+
+        console = Console(width=200, color_system=None, markup=False, emoji=False)
+        with console.capture() as capture:
+            console.print(self._table())
+        lines = [line.rstrip() for line in capture.get().splitlines() if line.strip()]
+        outcomes = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
+        trials = f"{sum(self.outcomes.values())} trials{outcomes and f' ({outcomes})'} in {self.elapsed:.1f} s"
+        return "\n".join([*lines, "", f"{trials}, and {self.resumed} from earlier runs. Records: {self.records}"])
+
+    def _table(self) -> Table:
+        from rich import box
+        from rich.table import Column, Table
+
+        numbers = (
+            Column(title, justify="right") for title in ("uses", "trials", "before, ms", "after, ms", "speed-up")
+        )
+        table = Table("kernel", *numbers, "new knobs", box=box.SIMPLE_HEAD)
+        for kernel in self.kernels:
+            knobs = " ".join(f"{name}={option}" for name, option in kernel.changes.items())
+            table.add_row(kernel.name, str(kernel.uses), str(kernel.trials), *_times(kernel), knobs)
+        table.add_row("whole model", "", "", *_times(self))
+        return table
+
+
+def figure_for(path: Path) -> Any:
+    """An empty figure, if one can be saved under that name."""
+    if path.suffix.lower() not in _PLOT_FORMATS:
+        raise ArgumentError(f"a plot's name must end in one of {', '.join(_PLOT_FORMATS)}", location=str(path))
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise UnsupportedError("a plot needs matplotlib", hint="pip install 'foldwise[tune]'") from None
+    return Figure(layout="constrained")
+
+
+def _times(timed: TunedKernel | TuningReport) -> tuple[str, ...]:
+    speed_up = timed.before / timed.after if timed.after else 1
+    return f"{timed.before * 1e3:.3f}", f"{timed.after * 1e3:.3f}", f"{speed_up:.2f}x"

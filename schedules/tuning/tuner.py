@@ -1,0 +1,216 @@
+"""A whole run: profile the model, spend the budget on its kernels, and keep what makes the whole model faster."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from foldwise.compiler.errors import Error
+from foldwise.compiler.kernels import Program
+from foldwise.compiler.kernels.compiled import CompiledKernel
+from foldwise.compiler.kernels.executable import Executable, link
+from foldwise.schedules.backend import Backend, kernel_key
+from foldwise.schedules.tuning.lab import Lab, Window
+from foldwise.schedules.tuning.measuring import profile_models
+from foldwise.schedules.tuning.records import Records, processor_name
+from foldwise.schedules.tuning.report import TunedKernel, TuningReport
+from foldwise.schedules.tuning.search import taken
+from foldwise.schedules.tuning.task import Task
+from foldwise.schedules.tuning.worker import Failure, Job
+
+_PROFILE_SHARE, _CHECK_SHARE, _GRACE_SHARE = 0.01, 0.03, 0.08  # of the budget
+_PROFILE_ROUNDS, _CHECK_ROUNDS = 2, 4
+_MOST_MODEL_SECONDS = 10.0  # to sample a whole model for, however long the budget
+_BATCH_SECONDS = 0.5  # a guess, which keeps a trifling kernel from having its first batch before a large one's second
+_RUNS_BEFORE_HUNG = 50
+_UNHURRIED = Window(limit=3600)
+
+Winners = dict[Task, CompiledKernel]
+
+
+@dataclass(frozen=True)
+class Budget:
+    start: float
+    """By `time.monotonic`."""
+    seconds: float
+    patience: float = 20.0
+    """A trial of a quick kernel has hung if it takes longer."""
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start
+
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+    @property
+    def latest_end(self) -> float:
+        """Work that has been paid for may be finished a little late."""
+        return self.end + _GRACE_SHARE * self.seconds
+
+
+class Tuner:
+    """`show` is told what is being done, whenever that changes."""
+
+    def __init__(
+        self, backend: Backend, lab: Lab, records: Records, budget: Budget, show: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._backend, self._lab, self._records, self._budget, self._show = backend, lab, records, budget, show
+        self._history: list[tuple[float, float]] = []
+
+    def tune(self, program: Program, compiled: Sequence[CompiledKernel]) -> TuningReport:
+        """`compiled` has the code that each step has now."""
+        self._show("profiling")
+        list(self._lab.builders.run([os.getpid] * len(self._lab.builders.runners), _UNHURRIED))  # let them start first
+        model = _Model(program, compiled, self._backend, self._lab, self._budget)
+        tasks = self._tasks(model)
+        resumed = sum(len(task.search.trials) - 1 for task in tasks)
+
+        self._search(tasks, model)
+        winners, before, after = self._check(self._runoffs(tasks, model), model)
+        self._records.append(task.choice(code, before[task.key], after[task.key]) for task, code in winners.items())
+        return TuningReport(
+            before.total(),
+            after.total(),
+            [_summary(task, winners.get(task), model.uses[task.key], before, after) for task in tasks],
+            Counter(trial.outcome for task in tasks for trial in task.new_trials),
+            resumed,
+            self._budget.elapsed,
+            self._history,
+            self._records.path,
+        )
+
+    def _tasks(self, model: "_Model") -> list[Task]:
+        """The distinct kernels that have something to choose, slowest first."""
+        processor, tasks = _require(self._lab, processor_name), {}
+        for key, step, code in zip(model.keys, model.program.steps, model.compiled, strict=True):
+            has_options = any(options[1:] for options in code.space.values())
+            if key not in tasks and has_options and not step.kernel.in_place:
+                tasks[key] = Task(step, code, self._backend, model.executable.weights.nbytes, processor)
+        for record in self._records.read(self._backend.settings):
+            if record.kernel in tasks:
+                tasks[record.kernel].resume(record)
+        return sorted(tasks.values(), key=lambda task: -model.seconds[task.key])
+
+    def _search(self, tasks: Sequence[Task], model: "_Model") -> None:
+        """The next batch is always for the kernel that has had the least time for its share of the model's."""
+        self._history.append((self._budget.elapsed, model.seconds.total()))
+        unfinished = list(tasks)
+        while unfinished:
+            stop = self._budget.end - model.check_cost - sum(task.runoff_cost for task in tasks)
+            if (start := time.monotonic()) >= stop:
+                return
+            task = min(unfinished, key=lambda task: (task.spent + _BATCH_SECONDS) / model.seconds[task.key])
+            if not (batch := task.search.propose(self._lab.batch_size)):
+                unfinished.remove(task)
+            window = Window(self._limit(task, model), stop, stop + _GRACE_SHARE * self._budget.seconds / 2)
+            for trial in task.try_knobs(batch, self._lab, window):
+                self._records.append([trial])
+                self._note_progress(task, tasks, model)
+            task.spent += time.monotonic() - start
+
+    def _runoffs(self, tasks: Sequence[Task], model: "_Model") -> Winners:
+        """The kernels with most to gain go first, in case time runs out."""
+        self._show("measuring the best again")
+        end = self._budget.latest_end - model.check_cost
+        window = Window(max((self._limit(task, model) for task in tasks), default=0), end, self._budget.latest_end)
+        ordered = sorted(tasks, key=lambda task: -model.saving(task))
+        fields = [(task, contenders) for task in ordered if (contenders := task.contenders(self._lab, window))]
+        winners = {}
+        for number, ratios in self._lab.stations.run([task.runoff(each) for task, each in fields], window):
+            task, contenders = fields[number]
+            if not isinstance(ratios, Failure) and (winner := task.winner(contenders, ratios)):
+                winners[task] = winner
+        return winners
+
+    def _check(self, winners: Winners, model: "_Model") -> tuple[Winners, "_Profile", "_Profile"]:
+        """The winners that stay, with the model's profile before and after. None stays unless the model is faster."""
+        self._show("checking the whole model")
+        may_repeat = True
+        while winners and (profiles := model.compare({task.key: code for task, code in winners.items()})):
+            before, after = profiles
+            faster = {task: code for task, code in winners.items() if after[task.key] < before[task.key]}
+            may_repeat &= time.monotonic() + model.check_cost < self._budget.latest_end
+            if may_repeat and len(faster) < len(winners):
+                winners, may_repeat = faster, False
+            elif faster and after.total() < before.total():
+                return winners, before, after
+            else:
+                break
+        return {}, model.seconds, model.seconds
+
+    def _limit(self, task: Task, model: "_Model") -> float:
+        return self._budget.patience + _RUNS_BEFORE_HUNG * model.seconds[task.key] / model.uses[task.key]
+
+    def _note_progress(self, task: Task, tasks: Sequence[Task], model: "_Model") -> None:
+        before = model.seconds.total()
+        best = before - sum(map(model.saving, tasks))
+        self._history.append((self._budget.elapsed, best))
+        self._show(f"{len(self._history) - 1} trials, {before * 1e3:.3f} -> {best * 1e3:.3f} ms; {task.name}")
+
+
+class _Profile(dict[str, float]):
+    """The seconds of each distinct kernel, over all its uses."""
+
+    def total(self) -> float:
+        return sum(self.values())
+
+
+class _Model:
+    """The model as it was before the run, and its profile."""
+
+    def __init__(
+        self, program: Program, compiled: Sequence[CompiledKernel], backend: Backend, lab: Lab, budget: Budget
+    ) -> None:
+        self.program, self.compiled, self._backend, self._lab = program, compiled, backend, lab
+        self.keys = [kernel_key(step.kernel) for step in program.steps]
+        self.uses = Counter(self.keys)
+        sampling = min(_PROFILE_SHARE * budget.seconds, _MOST_MODEL_SECONDS)
+        self._check_seconds = min(_CHECK_SHARE * budget.seconds, _MOST_MODEL_SECONDS)
+
+        _require(lab, os.getpid)  # its start is no part of the cost below
+        start = time.monotonic()
+        self.executable = self._link({})
+        (seconds,) = _require(lab, partial(profile_models, backend, [self.executable], sampling, _PROFILE_ROUNDS))
+        self.seconds = self._by_kernel(seconds)
+        run = self.seconds.total()
+        setting_up = max(time.monotonic() - start - max(sampling, _PROFILE_ROUNDS * run), 0)
+        self.check_cost = 2 * setting_up + max(self._check_seconds, 2 * _CHECK_ROUNDS * run)
+        """About how many seconds `compare` takes."""
+
+    def saving(self, task: Task) -> float:
+        return self.seconds[task.key] * (1 - 1 / task.speed_up)
+
+    def compare(self, changes: Mapping[str, CompiledKernel]) -> list[_Profile]:
+        """The profiles without and with the changes, or nothing if the changed model does not run."""
+        executables = [self.executable, self._link(changes)]
+        job = partial(profile_models, self._backend, executables, self._check_seconds, _CHECK_ROUNDS)
+        ((_, result),) = self._lab.stations.run([job], Window(limit=60 + 10 * self.check_cost))
+        return [] if isinstance(result, Failure) else list(map(self._by_kernel, result))
+
+    def _link(self, changes: Mapping[str, CompiledKernel]) -> Executable:
+        compiled = [changes.get(key, code) for key, code in zip(self.keys, self.compiled, strict=True)]
+        return self._backend.complete(link(self.program, compiled))
+
+    def _by_kernel(self, seconds: Sequence[float]) -> _Profile:
+        profile = _Profile(dict.fromkeys(self.keys, 0.0))
+        for key, each in zip(self.keys, seconds, strict=True):
+            profile[key] += each
+        return profile
+
+
+def _require(lab: Lab, job: Job) -> Any:
+    ((_, result),) = lab.stations.run([job], _UNHURRIED)
+    if isinstance(result, Failure):
+        raise Error(f"cannot tune, because running the model {result.outcome}: {result.detail}")
+    return result
+
+
+def _summary(task: Task, winner: CompiledKernel | None, uses: int, before: _Profile, after: _Profile) -> TunedKernel:
+    old, new = taken(task.incumbent.space), taken(winner.space) if winner else {}
+    changes = {name: option for name, option in new.items() if old.get(name) != option}
+    return TunedKernel(task.name, uses, before[task.key], after[task.key], len(task.new_trials), changes)
