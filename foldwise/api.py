@@ -30,7 +30,7 @@ def compile(
 ) -> Model:
     """Compile a tensor, a list or dict of tensors, a `Graph`, or an `.onnx`, `.fwir` or `.fw` file.
 
-    `threads` defaults to the cores that the process may use. `precision="exact"` forbids Winograd convolution, and
+    `threads` defaults to the cores that the process may use. `precision="exact"` forbids Winograd and Strassen, and
     keeps every rounding that the graph asks for. `dims` binds named dimensions; any left are bound at each call.
     `records` is the file in which `tune` left its choices, if not the default one.
     """

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foldwise.compiler.ir import Array
+from foldwise.compiler.kernels import strassen
 from foldwise.compiler.kernels.winograd import transforms
 
 
@@ -59,4 +60,18 @@ class WinogradPanels(Packing):
         return both_axes @ np.ascontiguousarray(taps, np.float32).reshape(len(blocks), 9, math.prod(taps.shape[2:]))
 
 
-PACKINGS: dict[str, type[Packing]] = {kind.__name__: kind for kind in (Panels, GroupsInside, WinogradPanels)}
+@dataclass(frozen=True)
+class StrassenPanels(Packing):
+    """The right operands of Strassen's products, in blocks as `WinogradPanels` has them."""
+
+    width: int
+    panels: int
+
+    def apply(self, weights: Array) -> Array:
+        blocks = Panels(2 * self.panels * self.width).apply(weights)[0]
+        quarters = blocks.reshape(len(blocks), 2, -1, 2, self.panels, self.width).transpose(0, 1, 3, 4, 2, 5)
+        signs = np.array(strassen.RIGHT, np.float32)
+        return signs @ np.ascontiguousarray(quarters, np.float32).reshape(len(blocks), 4, -1)
+
+
+PACKINGS: dict[str, type[Packing]] = {kind.__name__: kind for kind in Packing.__subclasses__()}

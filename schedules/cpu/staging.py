@@ -14,6 +14,7 @@ from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.ops import Conv
 from foldwise.schedules.cpu.nests import emit_nest, nest_phase, workers_for
 from foldwise.schedules.cpu.plan import ALONE, CpuPlan, Team
+from foldwise.schedules.cpu.tiles import LINE
 from foldwise.schedules.cpu.vectors import VectorScope
 
 _ZERO = Literal(DType.f32, 0.0)
@@ -40,6 +41,11 @@ def stage(plan: CpuPlan, operand: Operand) -> Operand:
     copy = plan.workspace(DType.f32, operand.loop.extent)
     nest_phase(plan, [operand.loop], Store(copy, operand.loop.index, cast(operand.value, DType.f32)))
     return replace(operand, value=load(copy, operand.loop.index))
+
+
+def with_contiguous_left(plan: CpuPlan, kernel: Kernel) -> Kernel:
+    left, *others = kernel.operands
+    return kernel if runs_along_last_axis(left, LINE) else replace(kernel, operands=(stage(plan, left), *others))
 
 
 def stage_padded(plan: CpuPlan, conv: Conv, image: Operand) -> tuple[Conv, Operand]:

@@ -21,7 +21,8 @@ from foldwise.schedules.cpu.machine import InstructionSet
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.vectors import VectorScope
 
-CACHE_LINE = 64
+LINE = 16
+"""The floats in a cache line."""
 _MOST_ROWS = 8  # each takes a general register for its address
 _MOST_VECTORS = 8
 _FMA_LATENCY = 4
@@ -48,7 +49,7 @@ class Tile:
 
     def first_row(self, rows: int, number: Term | int) -> Term:
         short, tall_tiles = divmod(rows, self.count(rows))
-        return i64(number) * short + least(number, tall_tiles)
+        return i64(number) * short + (least(number, tall_tiles) if tall_tiles else 0)
 
     def cycles(self, rows: int, columns: int) -> float:
         """For one step of the depth, on a core that starts two FMAs and two loads in a cycle."""
@@ -91,8 +92,8 @@ class Product:
     right: Buffer
     right_start: Index
     """Where the `[panels, depth, width]` of this product start."""
-    finish: Callable[[Expr, Index], Store]
-    """What to do with an element of the product, given its column."""
+    finish: Callable[[Expr, Index], Store] | Load
+    """What to do with an element, given its column. Or just where a row starts, if it has room for whole panels."""
 
     @property
     def panel_size(self) -> int:
@@ -110,19 +111,36 @@ def emit_tiles(scope: VectorScope, product: Product, tiles: Span, panels: Span, 
     """The given row tiles times the given panels. With `prefetch`, as many panels after those are fetched meanwhile."""
     function, tile, rows = scope.function, product.tile, product.row.extent
     short, tall_tiles = divmod(rows, tile.count(rows))
-    sums = function.local("sums", DType.f32, tile.height * tile.width)
-    with function.span(*tiles, "tile") as number:
+    finish, origin = product.finish, Loop("tile_origin", rows)
+    if isinstance(finish, Load):
+        sums = finish
+    else:
+        registers = function.local("sums", DType.f32, tile.height * tile.width)
+        sums = load(registers, (product.row.index - origin.index) * tile.width)
+
+    with function.span(*tiles, "tile") as number, function.span(*panels, "panel") as panel:
         first_row = function.bind(tile.first_row(rows, number))
-        with function.span(*panels, "panel") as panel:
-            right = function.bind(scope.index(product.right_start) + panel * product.panel_size)
-            ahead = _Prefetch.of(scope, product, right, number, tiles, panels) if prefetch else None
-            if tall_tiles:
-                with function.when(number < tall_tiles):
-                    _multiply(scope, product, short + 1, first_row, right, sums, ahead)
-            with function.otherwise() if tall_tiles else nullcontext():
-                _multiply(scope, product, short, first_row, right, sums, ahead)
-            height = tile.first_row(rows, number + 1) - first_row if tall_tiles else short
-            _finish(scope, product, sums, first_row, height, panel)
+        scope = scope.at(origin, first_row)
+        right = function.bind(scope.index(product.right_start) + panel * product.panel_size)
+        ahead = _Prefetch.of(scope, product, right, number, tiles, panels) if prefetch else None
+        for height in _heights(scope, number, short, tall_tiles):
+            tile_rows = [scope.at(product.row, first_row + n) for n in range(height)]
+            _multiply(scope, product, tile_rows, right, ahead, sums, panel * tile.width if sums is finish else 0)
+        if isinstance(finish, Load):
+            return
+        for case, first, lane in column_cases(scope, product.columns, tile.width, panel):
+            store = finish(load(sums.buffer, sums.index + lane.index), first + lane.index)
+            with function.span(first_row, tile.first_row(rows, number + 1), "row") as row:
+                emit_nest(case.at(product.row, row), [lane], store)
+
+
+def _heights(scope: VectorScope, number: Term, short: int, tall_tiles: int) -> Iterator[int]:
+    """Each height that tile `number` may have, inside the branch in which it does."""
+    if tall_tiles:
+        with scope.function.when(number < tall_tiles):
+            yield short + 1
+    with scope.function.otherwise() if tall_tiles else nullcontext():
+        yield short
 
 
 @dataclass(frozen=True)
@@ -145,16 +163,18 @@ class _Prefetch:
 def _multiply(
     scope: VectorScope,
     product: Product,
-    height: int,
-    first_row: Term,
+    rows: list[VectorScope],
     right: Term,
-    sums: Buffer,
     ahead: _Prefetch | None,
+    target: Load,
+    column: Term | int,
 ) -> None:
+    """One tile. Each of its `rows` ends up at that `column` of the row that starts at `target`."""
     function, tile, left = scope.function, product.tile, product.left
     along_depth = Index.of(term for term in left.index.terms if term[0].source == product.depth)
-    rows = (scope.at(product.row, first_row + n) for n in range(height))
     row_starts = [function.bind(row.index(left.index - along_depth)) for row in rows]
+    first_target = function.bind(rows[0].index(target.index) + column)
+    target_stride = target.index.stride(product.row) or 0
     *outer, inner = split_at_digits(product.depth, along_depth.digits())
     along_depth, depth = along_depth.substitute({product.depth: flat([*outer, inner])}), flat([*outer, inner])
     most = min(scope.isa.unrolling, inner.extent)
@@ -172,7 +192,7 @@ def _multiply(
     # Inline, an epilogue's constants would push the totals out of the registers.
     with function.outlined("tile"):
         zeros = spread(literal(0, DType.f32), tile.lanes)
-        totals = [[function.variable(zeros) for _ in range(tile.vectors)] for _ in range(height)]
+        totals = [[function.variable(zeros) for _ in range(tile.vectors)] for _ in rows]
         with scope.over(*outer) as run:
             with function.loop(rounds, "k") as counter:
                 if ahead:
@@ -182,21 +202,14 @@ def _multiply(
                     step(run.at(inner, counter * unrolling + n))
             for n in range(rest):
                 step(run.at(inner, rounds * unrolling + n))
-        for number, total in enumerate(itertools.chain(*totals)):
-            function.write(sums, tirx.Ramp(i64(number * tile.lanes), i64(1), tile.lanes), total.get())
+        for y, x in itertools.product(range(len(rows)), range(tile.vectors)):
+            lanes = tirx.Ramp(first_target + (y * target_stride + x * tile.lanes), i64(1), tile.lanes)
+            function.write(target.buffer, lanes, totals[y][x].get())
 
 
 def _read_vector(scope: VectorScope, buffer: Buffer, start: Term) -> Term:
     stored = scope.function.read(buffer, tirx.Ramp(start, i64(1), scope.isa.lanes))
     return scope.function.bind(scope.arithmetic.from_stored(stored, buffer.dtype))
-
-
-def _finish(scope: VectorScope, product: Product, sums: Buffer, first_row: Term, height: Term, panel: Term) -> None:
-    row, width = Loop("tile_row", product.tile.height), product.tile.width
-    for case, first, lane in column_cases(scope, product.columns, width, panel):
-        store = product.finish(load(sums, row.index * width + lane.index), first + lane.index)
-        with scope.function.loop(height, "row") as counter:
-            emit_nest(case.at(row, counter).at(product.row, first_row + counter), [lane], store)
 
 
 def column_cases(

@@ -1,7 +1,8 @@
 """A scope in which one loop has several consecutive values at once, one in each lane of a vector."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
@@ -15,6 +16,7 @@ from foldwise.compiler.codegen.terms import (
     i64,
     is_below,
     lanes_of,
+    least,
     literal,
     select,
     spread,
@@ -40,7 +42,7 @@ class VectorScope(Scope):
         super().__init__(VectorArithmetic(function))
         self.isa = isa
         self._lane: Loop | None = None
-        self._first: Term = None
+        self.first_lane: Term = None
         self._width = 1
         self._mask: Term = None
         """The lanes in which the guards around the expression hold. The others must not touch memory."""
@@ -52,8 +54,16 @@ class VectorScope(Scope):
         first = self.function.bind(i64(first), loop.name)
         scope = self.nested()
         scope._known[loop] = tirx.Ramp(first, i64(1), width)
-        scope._lane, scope._first, scope._width, scope._mask = loop, first, width, None
+        scope._lane, scope.first_lane, scope._width, scope._mask = loop, first, width, None
         return scope
+
+    @contextmanager
+    def in_vectors(self, loop: Loop, width: int) -> Iterator[Self]:
+        """A loop over `width` values at a time. The last vector may repeat some of the one before it."""
+        width = min(width, loop.extent)
+        with self.function.loop(-(-loop.extent // width), loop.name) as counter:
+            first = counter * width
+            yield self.across(loop, least(first, loop.extent - width) if loop.extent % width else first, width)
 
     def prefetch(self, buffer: Buffer, position: Term) -> None:
         """Into the second-level cache. The position may be outside the buffer."""
@@ -78,7 +88,7 @@ class VectorScope(Scope):
         return position.stride(self._lane) if self._lane else 0
 
     def _in_first_lane(self, position: Index) -> Term:
-        return self.at(self._lane, self._first).index(position) if self._lane else self.index(position)
+        return self.at(self._lane, self.first_lane).index(position) if self._lane else self.index(position)
 
     def _address(self, position: Index) -> Term:
         if stride := self._stride(position):

@@ -99,6 +99,13 @@ def test_winograd(image, outputs, padding):
     check(y, "cpu", "tiled", precision="exact")
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(197, 512, 512), (300, 530, 1015)])
+def test_strassen(rows, depth, columns):
+    y = activations.relu(ops.matmul(ops.input("x", (rows, depth)), ops.constant(random(depth, columns))))
+    check(y, "cpu", "strassen", limit=1e-11)
+    check(y, "cpu", "tiled", precision="exact")
+
+
 @pytest.mark.parametrize("window", [Window(2, 2), Window(3, 2, 1, (1, 1)), Window(4, 2, 1, (1, 1))])
 def test_transposed_conv_does_no_work_on_zeros(window, compiled_target):
     x, weights = ops.input("x", (1, 10, 16, 16)), ops.constant(random(10, 12, window.size, window.size))
