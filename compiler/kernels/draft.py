@@ -41,7 +41,8 @@ class Context:
     repeats: Fraction = Fraction(1)
     """How often each element is wanted."""
     depth: int = 0
-    is_guarded: bool = False
+    branch: object = None
+    """Stands for the innermost guard, if there is one. What two branches need is generated in each."""
     must_load: bool = False
 
 
@@ -198,7 +199,7 @@ class Draft:
 
 
 def _guarded(context: Context) -> Context:
-    return replace(context, is_guarded=True)
+    return replace(context, branch=object())
 
 
 def _reduction(function: str, over: Loop, element: Expr) -> Expr:

@@ -103,7 +103,7 @@ class _Former:
         count = len({use.reference for use in uses})
         if any(map(self._needs_rows, uses)):
             return count == 1
-        if len({use.draft for use in uses}) > 1:
+        if len({use.draft for use in uses}) > 1 or len({(use.reference, use.context.branch) for use in uses}) > count:
             return count <= _MOST_RECOMPUTATIONS and self._is_as_cheap_as_a_load(node)
         if isinstance(node.op, ops.Map) and ops.FUNCTIONS[node.op.function].is_costly:
             return count <= 2
@@ -116,7 +116,7 @@ class _Former:
         if not self._needs_rows(use):
             return True
         rows = _row_digits(use)
-        if rows is None or draft.rows not in (None, rows) or draft.epilogue or context.is_guarded:
+        if rows is None or draft.rows not in (None, rows) or draft.epilogue or context.branch:
             return False
         if isinstance(draft.root.op, _REDUCTIONS) and rows != draft.loop.index:
             return False

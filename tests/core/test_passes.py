@@ -113,6 +113,13 @@ def test_a_network_stays_channels_last_between_its_convolutions():
     assert len(re.findall(r"out\[i\] =", text)) == text.count("# kernel") - 1
 
 
+def test_branches_of_a_concat_do_not_repeat_each_other():
+    parts = [ops.input("x", (8,))]
+    for _ in range(16):
+        parts.append(ops.apply("tanh", parts[-1]))
+    assert fw.dump(Graph({"y": ops.concat(parts, 0)}), "source").count("call <8 x float> @llvm.copysign") <= 16
+
+
 def test_a_long_chain_needs_no_recursion_and_two_buffers():
     x = ops.input("x", (1024,))
     for step in range(3000):
