@@ -37,7 +37,10 @@ class Model:
             self.input_names, self.output_names = tuple(source.signature.inputs), tuple(source.signature.outputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Inputs by name, as NumPy arrays or DLPack tensors. The outputs are the caller's to keep."""
+        """Inputs by name, as NumPy arrays or DLPack tensors. The outputs are the caller's to keep.
+
+        If a CUDA model is given any input on the GPU, its outputs stay there, as DLPack tensors.
+        """
         executor, arrays = self._prepare(inputs)
         states = list(self._state.values())
         with self._lock if states else nullcontext():
