@@ -150,18 +150,19 @@ def run_damaged(y, pattern, replacement):
 
 GENERATED = {
     "matmul": lambda: ops.matmul(ops.input("x", (37, 90)), ops.input("w", (90, 45))),
+    "map": lambda: ops.apply("exp", ops.input("x", (1001,))),
     "softmax": lambda: normalization.softmax(ops.input("x", (3, 3001))),
     "transpose": lambda: ops.transpose(ops.input("x", (45, 37)), (1, 0)),
 }
 
 
-@pytest.mark.parametrize("kernel", GENERATED)
+@pytest.mark.parametrize("kernel", ["matmul", "softmax", "transpose"])
 def test_each_barrier_removed_from_a_generated_kernel_is_caught(kernel, emulator):
     faults = run_damaged(GENERATED[kernel](), rb"__syncthreads\(\);", b"")
     assert faults and all(re.search("(race|unwritten).* in shared memory", fault) for fault in faults), faults
 
 
-@pytest.mark.parametrize(("kernel", "size"), [("matmul", 37), ("softmax", 3001), ("transpose", 45)])
+@pytest.mark.parametrize(("kernel", "size"), [("matmul", 37), ("map", 1001), ("transpose", 45)])
 def test_each_guard_removed_from_a_generated_kernel_is_caught(kernel, size, emulator):
     faults = run_damaged(GENERATED[kernel](), rb"\(\w+ < %d\)" % size, b"(true)")
     assert faults and all(re.search("out-of-bounds|race|unwritten", fault) for fault in faults), faults

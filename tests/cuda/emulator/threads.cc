@@ -104,7 +104,7 @@ bool release_barrier() {
   int line = 0;
   for (unsigned number = 0; number < launch->threads; ++number) {
     Thread& thread = threads[number];
-    if (thread.state == State::kAtWarpOperation) fault = "deadlock: a warp operation waits for a lane that is elsewhere";
+    if (thread.state == State::kAtWarpOperation) fault = "deadlock: a warp waits for a lane that is elsewhere";
     if (thread.state != State::kAtBarrier) continue;
     if (line && line != thread.barrier_line) fault = "deadlock: threads wait at different __syncthreads";
     line = thread.barrier_line;
@@ -157,7 +157,8 @@ std::string run_grid(const Launch& next) {
 }
 
 void fail(const char* reason) {
-  fault = std::string(reason) + " (block " + std::to_string(block) + ", thread " + std::to_string(thread_number()) + ")";
+  fault = reason;
+  fault += " (block " + std::to_string(block) + ", thread " + std::to_string(thread_number()) + ")";
   _longjmp(scheduler, 1);
 }
 
@@ -206,9 +207,7 @@ void copy_async(unsigned low_half, const void* source, size_t size, size_t sourc
   running().uncommitted.push_back({destination, size});
 }
 
-void commit_copies() {
-  running().committed.emplace_back().swap(running().uncommitted);
-}
+void commit_copies() { running().committed.emplace_back().swap(running().uncommitted); }
 
 void wait_for_copies(size_t groups_left) {
   for (auto& groups = running().committed; groups.size() > groups_left; groups.pop_front())
