@@ -61,7 +61,7 @@ def _model(case: Case) -> nn.Module:
 
     minilm = partial(hf.BertConfig, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
     untrained: dict[str, Callable[[], nn.Module]] = {
-        "resnet50": lambda: _calibrated(hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))),
+        "resnet50": lambda: _damped(hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))),
         "vit_base": lambda: hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)),
         "whisper_encoder": lambda: hf.WhisperModel(hf.WhisperConfig()).encoder,
         "wav2vec2_base": lambda: hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config()),
@@ -74,10 +74,9 @@ def _model(case: Case) -> nn.Module:
     raise BenchmarkError(f"{case.name} has no form for PyTorch")
 
 
-def _calibrated(model: nn.Module) -> nn.Module:
-    """With untrained batch norm statistics, a ResNet's activations double at each block and outgrow f16."""
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1.0
-    model.train()(torch.randn(4, 3, 224, 224))
-    return model
+def _damped(resnet: nn.Module) -> nn.Module:
+    """With the gain of 1 that each block starts with, activations double from block to block and outgrow f16."""
+    for name, layer in resnet.named_modules():
+        if name.endswith("layer.2.normalization"):
+            layer.weight.fill_(0.2)
+    return resnet

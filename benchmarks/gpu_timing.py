@@ -116,13 +116,8 @@ def table(timings: Sequence[GpuTiming]) -> Table:
     rows = []
     for timing in timings:
         own = timing.median_ms["Foldwise"]
-        row = [
-            timing.case,
-            timing.precision,
-            f"{own:.3f}",
-            f"{timing.kernels_ms:.3f}",
-            f"{timing.flops / own / 1e9:.1f}",
-        ]
+        teraflops = timing.flops / own / 1e9
+        row = [timing.case, timing.precision, f"{own:.3f}", f"{timing.kernels_ms:.3f}", f"{teraflops:.1f}"]
         for peer in map(timing.median_ms.get, PEERS):
             row += [ABSENT, ABSENT] if peer is None else [f"{peer:.3f}", f"{peer / own:.2f}"]
         rows.append(row)
