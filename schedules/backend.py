@@ -55,6 +55,10 @@ class Backend(ABC):
     @abstractmethod
     def generate(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel: ...
 
+    def outline(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel:
+        """As `generate`, but its `code` need only tell this schedule from others. Many knobs change nothing."""
+        return self.generate(kernel, symbol, knobs)
+
     @abstractmethod
     def listing(self, kernel: Kernel, knobs: Knobs, stage: Listing) -> str: ...
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import tvm_ffi
+
 from foldwise.compiler.ir import DType, Op
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs, Packed, Phase
 from foldwise.compiler.kernels.expressions import Buffer
@@ -49,6 +51,10 @@ class Plan:
     def compiled(self, code: bytes) -> CompiledKernel:
         schedule = " ".join(self.notes)
         return CompiledKernel(schedule, tuple(self.phases), self._workspaces, self._packings, self._space, code)
+
+    def outline(self) -> CompiledKernel:
+        """With a hash of the functions for code, at a sixth of the cost of compiling them."""
+        return self.compiled(str([tvm_ffi.structural_hash(each) for each in self.functions.values()]).encode())
 
 
 P = TypeVar("P", bound=Plan)

@@ -1,5 +1,6 @@
 """Search for the fastest knobs of a model's kernels, and record them for later compiles."""
 
+import sys
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -27,7 +28,13 @@ def main(options: Namespace) -> None:
     # Building the graph counts too, but cannot make a sound budget into one that is refused.
     budget = max(options.budget - (time.monotonic() - start), min(options.budget, 1e-3))
     remote = {"tracker": options.tracker, "key": options.key}
-    report = api.tune(source, budget=budget, progress=not options.quiet, **remote, **shared.compile_options(options))
+    try:
+        report = api.tune(
+            source, budget=budget, progress=not options.quiet, **remote, **shared.compile_options(options)
+        )
+    except KeyboardInterrupt:
+        print("Finished trials are recorded, and the same command resumes.", file=sys.stderr)
+        raise
     print(report)
     if options.plot:
         report.plot(options.plot)

@@ -30,6 +30,11 @@ class CpuBackend(Backend):
 
         return compile_kernel(kernel, self.machine, symbol, knobs)
 
+    def outline(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel:
+        from foldwise.schedules.cpu.generate import outline_kernel
+
+        return outline_kernel(kernel, self.machine, symbol, knobs)
+
     def listing(self, kernel: Kernel, knobs: Knobs, stage: Listing) -> str:
         from foldwise.schedules.cpu.generate import list_kernel
 

@@ -20,6 +20,10 @@ def compile_kernel(kernel: Kernel, machine: Machine, symbol: str, knobs: Knobs) 
     return plan.compiled(llvm.object_code(llvm.build(plan.functions, _target(machine))))
 
 
+def outline_kernel(kernel: Kernel, machine: Machine, symbol: str, knobs: Knobs) -> CompiledKernel:
+    return write_schedule(CpuPlan(kernel, machine, symbol, knobs), RULES).outline()
+
+
 def list_kernel(kernel: Kernel, machine: Machine, knobs: Knobs, stage: Listing) -> str:
     functions = write_schedule(CpuPlan(kernel, machine, "kernel", knobs), RULES).functions
     if stage == "tir":

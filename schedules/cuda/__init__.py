@@ -1,5 +1,6 @@
 """The CUDA target. `rules.py` lists its schedules."""
 
+from foldwise.compiler.errors import Error
 from foldwise.compiler.kernels import Kernel
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
 from foldwise.compiler.kernels.executable import Executable
@@ -17,6 +18,13 @@ class CudaBackend(Backend):
 
     def __str__(self) -> str:
         return str(self.device)
+
+    @property
+    def runs_here(self) -> bool:
+        try:
+            return Device.named(device_architecture(), self.precision).capability >= self.device.capability
+        except Error:
+            return True  # with no GPU, nothing else would run either, and the first call says what is missing
 
     def generate(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel:
         from foldwise.schedules.cuda.generate import compile_kernel

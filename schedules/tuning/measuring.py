@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from foldwise.compiler import ops
@@ -28,7 +27,8 @@ _SWEEP_ROW = 2**18
 _MOST_SWEPT_BYTES = 96 * 2**20  # enough to empty a last-level cache
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 300
 _HOPELESS = 1.5
-_LEAST_TOLERANCE = 2e-4  # Winograd's error is a tenth of it
+_TOLERANCE = 2e-4  # Winograd's error is a tenth of it
+_TOLERANCES = {"f16": 2**-9, "bf16": 2**-6}  # twice their epsilons
 _PERIOD = 65521  # a prime, so that no two rows of a tensor are alike
 
 
@@ -95,7 +95,7 @@ def _interleave(
 
 def _typical(samples: Sequence[float] | Sequence[Sequence[float]]) -> Array:
     """The lower quartile: disturbances only add time, but the very least time is itself a fluke."""
-    return np.maximum(np.quantile(samples, 0.25, axis=0, method="lower"), 1e-9)  # type: ignore[no-any-return]
+    return np.maximum(np.quantile(samples, 0.25, axis=0, method="lower"), 1e-9)
 
 
 class _Rig:
@@ -139,8 +139,7 @@ class _Rig:
         is_finite = np.isfinite(expected)
         if not is_finite.any():
             raise Error("its numbers cannot be checked, because none of the default's is finite")
-        rounded_to = (dtype, DType.__members__.get(self.subject.backend.precision, dtype))
-        tolerance = max(_LEAST_TOLERANCE, *(2 * float(ml_dtypes.finfo(each.numpy).eps) for each in rounded_to))
+        tolerance = max(_TOLERANCES.get(name, _TOLERANCE) for name in (dtype.name, self.subject.backend.precision))
         largest = np.abs(expected).max(where=is_finite, initial=0)
         return np.allclose(got, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
 
@@ -186,6 +185,7 @@ def _sweeper(backend: Backend, size: int) -> Callable[[], object] | None:
 def _seeded(generator: np.random.Generator, buffer: Buffer, scale: float) -> Array:
     """Bytes stay below 60, so that the scales in quantised blocks read as small finite numbers."""
     count = min(buffer.size, _PERIOD)
+    period: Array
     if buffer.dtype.is_float:
         period = generator.normal(0, scale, count)
     else:

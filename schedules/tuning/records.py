@@ -82,6 +82,8 @@ class Records:
 
         lines = "".join(json.dumps({"version": VERSION, **asdict(record)}) + "\n" for record in records).encode()
         try:
+            if self.path.exists() and not self.path.is_file():
+                raise OSError("this is not a regular file")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a+b", buffering=0) as file, FileLock(f"{self.path.resolve()}.lock", _LOCK_SECONDS):
                 if lines and file.seek(0, os.SEEK_END):

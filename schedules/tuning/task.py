@@ -1,12 +1,12 @@
 """The tuning of one distinct kernel: its trials, and then the choice among the best of them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 
-from foldwise.compiler.cache import digest
-from foldwise.compiler.kernels import Step
+from foldwise.compiler.cache import cached, digest
+from foldwise.compiler.kernels import Kernel, Step
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
 from foldwise.schedules.backend import Backend, kernel_key
 from foldwise.schedules.tuning.lab import Lab, Window
@@ -32,7 +32,10 @@ class Task:
         self.spent = 0.0
         self.new_trials: list[Record] = []
 
-        code = _code_digest(default)
+        symbol = self.subject.symbol
+        code = cached(
+            f"outline of {symbol}", lambda: _code_digest(backend.outline(kernel, symbol, {})).encode()
+        ).decode()
         self._blank = Record(
             self.key, **asdict(backend.settings), processor=processor, outcome="timed", knobs={}, baseline=code
         )
@@ -46,9 +49,9 @@ class Task:
         if record.outcome != "chosen" and is_comparable:
             self.search.add(record)
 
-    def try_knobs(self, batch: Sequence[Knobs], lab: Lab, window: Window) -> Iterator[Record]:
-        """Each trial, as soon as it has finished."""
-        for trial in self._trials(batch, lab, window):
+    def try_knobs(self, proposals: Sequence[Knobs], lab: Lab, window: Window) -> Iterator[Record]:
+        """Each trial, as soon as it has finished. The later proposals may be left for another batch."""
+        for trial in self._trials(proposals, lab, window):
             self.search.add(trial)
             self.new_trials.append(trial)
             yield trial
@@ -66,10 +69,7 @@ class Task:
     def contenders(self, lab: Lab, window: Window) -> list[CompiledKernel]:
         """The incumbent and then its challengers, or nothing if it has none."""
         finalists = self._finalists()
-        missing = [trial for trial in finalists if trial.code not in self._compiled]
-        for number, compiled in lab.builders.run([self._compile_job(trial.knobs) for trial in missing], window):
-            if not isinstance(compiled, Failure):
-                self._compiled[missing[number].code] = compiled
+        self._compile([trial for trial in finalists if trial.code not in self._compiled], lab, window)
         challengers = [self._compiled[trial.code] for trial in finalists if trial.code in self._compiled]
         return [self.incumbent, *challengers] if challengers else []
 
@@ -91,23 +91,36 @@ class Task:
         detail = f"{self.name}: {before * 1e3:.3f} ms -> {after * 1e3:.3f} ms"
         return replace(self._blank, outcome="chosen", knobs=knobs, detail=detail)
 
-    def _trials(self, batch: Sequence[Knobs], lab: Lab, window: Window) -> Iterator[Record]:
+    def _trials(self, proposals: Sequence[Knobs], lab: Lab, window: Window) -> Iterator[Record]:
+        """Proposals are outlined until a batch of them has new code. Only those are compiled."""
         novel: dict[str, Record] = {}
-        repeats = []
-        for number, compiled in lab.builders.run(list(map(self._compile_job, batch)), window):
-            trial = replace(self._blank, knobs=batch[number])
-            if isinstance(compiled, Failure):
-                yield replace(trial, **asdict(compiled))
-                continue
-            trial = replace(trial, space=compiled.space, code=_code_digest(compiled))
-            if trial.code in novel or self.search.with_code(trial.code):
-                repeats.append(trial)
-            else:
-                novel[trial.code], self._compiled[trial.code] = trial, compiled
-        yield from self._measure(list(novel.values()), lab, window)
+        repeats, width = [], len(lab.builders.runners)
+        for start in range(0, len(proposals), width):
+            if len(novel) >= lab.batch_size:
+                break
+            trials = [replace(self._blank, knobs=knobs) for knobs in proposals[start : start + width]]
+            for trial, outline in self._build(self.subject.backend.outline, trials, lab, window):
+                if isinstance(outline, Failure):
+                    yield replace(trial, **asdict(outline))
+                    continue
+                trial = replace(trial, space=outline.space, code=_code_digest(outline))
+                if self.search.with_code(trial.code) or novel.setdefault(trial.code, trial) is not trial:
+                    repeats.append(trial)
+        yield from self._compile(list(novel.values()), lab, window)
+        yield from self._measure([trial for trial in novel.values() if trial.code in self._compiled], lab, window)
         for trial in repeats:
             if twin := self.search.with_code(trial.code):
                 yield replace(trial, outcome="duplicate", ratio=twin.ratio)
+
+    def _compile(self, trials: Sequence[Record], lab: Lab, window: Window) -> list[Record]:
+        """Gives those that failed. The code stays out of the disk cache, which it would fill with losers."""
+        failed = []
+        for trial, compiled in self._build(self.subject.backend.generate, trials, lab, window):
+            if isinstance(compiled, Failure):
+                failed.append(replace(trial, **asdict(compiled)))
+            else:
+                self._compiled[trial.code] = compiled
+        return failed
 
     def _measure(self, trials: Sequence[Record], lab: Lab, window: Window) -> Iterator[Record]:
         jobs = [partial(compare_kernels, self.subject, [self._compiled[each.code]], _TRIAL_SECONDS) for each in trials]
@@ -119,10 +132,12 @@ class Task:
                 self._measuring_seconds = (time.monotonic() - start) / done
                 yield replace(trials[number], outcome="timed" if result[0] else "wrong", ratio=result[0])
 
-    def _compile_job(self, knobs: Knobs) -> Job:
-        """Under the default's symbol, so that equal code is equal bytes; and not through the cache, which it would
-        fill with losers."""
-        return partial(self.subject.backend.generate, self.subject.kernel, self.subject.symbol, knobs)
+    def _build(
+        self, make: Callable[[Kernel, str, Knobs], CompiledKernel], trials: Sequence[Record], lab: Lab, window: Window
+    ) -> Iterator[tuple[Record, CompiledKernel | Failure]]:
+        """Every candidate has the default's symbol, so that equal schedules give equal bytes."""
+        jobs = [partial(make, self.subject.kernel, self.subject.symbol, trial.knobs) for trial in trials]
+        return ((trials[number], result) for number, result in lab.builders.run(jobs, window))
 
     def _finalists(self) -> list[Record]:
         bar = _LEAST_GAIN * self.search.incumbent_ratio

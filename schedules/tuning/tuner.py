@@ -10,7 +10,7 @@ from typing import Any
 
 from foldwise.compiler.errors import Error
 from foldwise.compiler.kernels import Program
-from foldwise.compiler.kernels.compiled import CompiledKernel
+from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
 from foldwise.compiler.kernels.executable import Executable, link
 from foldwise.schedules.backend import Backend, kernel_key
 from foldwise.schedules.tuning.lab import Lab, Window
@@ -105,10 +105,10 @@ class Tuner:
             if (start := time.monotonic()) >= stop:
                 return
             task = min(unfinished, key=lambda task: (task.spent + _BATCH_SECONDS) / model.seconds[task.key])
-            if not (batch := task.search.propose(self._lab.batch_size)):
+            if not (proposals := task.search.propose(4 * self._lab.batch_size, _advice_for(task, tasks))):
                 unfinished.remove(task)
             window = Window(self._limit(task, model), stop, stop + _GRACE_SHARE * self._budget.seconds / 2)
-            for trial in task.try_knobs(batch, self._lab, window):
+            for trial in task.try_knobs(proposals, self._lab, window):
                 self._records.append([trial])
                 self._note_progress(task, tasks, model)
             task.spent += time.monotonic() - start
@@ -201,6 +201,13 @@ class _Model:
         for key, each in zip(self.keys, seconds, strict=True):
             profile[key] += each
         return profile
+
+
+def _advice_for(task: Task, tasks: Sequence[Task]) -> list[Knobs]:
+    """What has paid on the kernels that have the same knobs."""
+    knobs = task.subject.default.space.keys()
+    alike = [other for other in tasks if other is not task and other.subject.default.space.keys() == knobs]
+    return [advice for other in sorted(alike, key=lambda other: -other.speed_up) if (advice := other.search.advice)]
 
 
 def _require(lab: Lab, job: Job) -> Any:

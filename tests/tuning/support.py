@@ -67,6 +67,8 @@ class ScriptedBackend(CpuBackend):
         space = plan.compiled(b"").space
         return replace(compiled, schedule=f"{name}/{kernel.loop.extent}", space=space, workspaces=workspaces)
 
+    outline = generate
+
     def load(self, executable):
         return ScriptedExecutor(executable, self.script)
 

@@ -62,6 +62,7 @@ def test_the_command_tunes_real_schedules(path, tmp_path, capsys, monkeypatch):
         ({"target": "reference"}, "no passes and no code"),
         ({"tracker": "nowhere"}, "HOST:PORT"),
         ({"records": os.curdir}, "cannot write the records"),
+        ({"records": os.devnull}, "not a regular file"),
     ],
 )
 def test_bad_requests(options, message):

@@ -6,9 +6,13 @@ from collections import Counter
 
 import pytest
 
+from foldwise.compiler import ops
+from foldwise.compiler.ir import Graph
 from foldwise.schedules.tuning import measuring
 from foldwise.schedules.tuning.tuner import Budget
 from tests.tuning.support import InProcess, Script, ScriptedBackend, chosen, outcomes, products, recorded, tune
+
+SLOW_SECOND_KERNEL = {f"{name}/44": 1000 for name in ("a1", "a2", "b1", "b2", "b3", "c1", "c2")}
 
 
 def test_it_finds_knobs_that_pay_only_together(path):
@@ -81,7 +85,7 @@ def test_trials_of_another_processor_or_release_are_made_again(path, field):
 
 
 def test_time_goes_to_the_kernels_that_take_it(path):
-    tune(Script({f"{name}/44": 1000 for name in ("a1", "a2", "b1", "b2", "b3", "c1", "c2")}), path, products(10, 11))
+    tune(Script(SLOW_SECOND_KERNEL), path, products(10, 11))
     first = Counter(record.kernel for record in recorded(path)[:10])
     assert list(first.values()) == [10]
     assert tune(Script({"a1/44": 1000}), path, products(11)).resumed >= 10
@@ -124,3 +128,16 @@ def test_other_weights_pass_through_the_cache_before_each_sample(path, other_wid
     runner.call = lambda job, limit: job()
     tune(None, path, products(10, other_width), backend=Watching(Script()), stations=[runner], builders=[runner])
     assert swept == ([pytest.approx(6 * 4 * other_width, rel=0.25)] if is_swept else [])
+
+
+def test_what_pays_on_one_kernel_is_tried_first_on_the_next(path):
+    tune(Script(SLOW_SECOND_KERNEL | {"c2/44": 100}), path, products(10, 11))
+    slow = recorded(path)[0].kernel
+    first_of_the_other = next(record for record in recorded(path) if record.kernel != slow)
+    assert first_of_the_other.knobs == {"shape": "c", "size": "2"}
+
+
+def test_a_model_with_no_kernels(path):
+    report = tune(Script(), path, Graph({"y": ops.input("x", (0, 3))}))
+    assert (report.kernels, report.before) == ([], 0)
+    assert "0 trials" in str(report)
