@@ -1,6 +1,7 @@
 """From TIR to CUDA source, by TVM's CUDA back end: threads, shared memory, vectors and tensor cores."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,6 +28,13 @@ _KERNEL_LAUNCH = 2  # TVM's calling convention for `__global__`
 _C_NAMES = {"abs": "fabs", "round": "rint", "rem": "fmod"}
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.Lock()
+
+# NVRTC takes twenty times as long over the part of libcu++ that TVM's header includes as over a small kernel.
+_LIBRARY_INCLUDES = re.compile(r"#include <cuda/std/cstdint>.*?namespace std \{.*?\}", re.DOTALL)
+_INTEGER_TYPES = "\n  ".join(
+    f"using int{bits}_t = signed {name}; using uint{bits}_t = unsigned {name};"
+    for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
+)
 
 
 class CudaFunction(Function):
@@ -190,7 +198,8 @@ def cuda_source(functions: Mapping[str, Any], architecture: str) -> str:
     target = tvm.target.Target({"kind": "cuda", "arch": architecture})
     module = tvm.IRModule({name: function.with_attr("target", target) for name, function in functions.items()})
     with _without_compiling():
-        return str(tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda"))
+        source = tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda")
+    return _LIBRARY_INCLUDES.sub(_INTEGER_TYPES, str(source), count=1)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from foldwise.compiler import ops
 from foldwise.compiler.ir import DType, Graph
 from foldwise.compiler.nn import normalization
 from foldwise.compiler.ops import Window
+from foldwise.compiler.runtime.cuda import nvrtc
 from foldwise.schedules.cuda.device import SHARED_BYTES
 from tests.cuda import assembly
 from tests.cuda.graphs import attention, conv, matmul, variable
@@ -167,3 +168,18 @@ def test_models_assemble_without_spills(name, architecture, precision):
     """A sample. `python -m tests.cuda.assembly` checks every model."""
     case = fetch(CASES[name])
     assembly.check(assembly.distinct_kernels(case.source(), case.dims()), architecture, precision)
+
+
+@pytest.mark.external
+def test_nvrtc_accepts_every_kind_of_source():
+    """The runtime compiles with NVRTC, whose headers are not nvcc's, and which the emulator replaces."""
+    pytest.importorskip("cuda.bindings", reason="needs the extra `cuda`")
+    outputs = [matmul(40, 40, 40), attention(1, 20, 20, 8), ops.argsort(variable(99), 0)]
+    for dtype in DType:
+        x = variable(4, 64, dtype=dtype)
+        functions = {name: each.arity for name, each in ops.FUNCTIONS.items() if each.accepts(dtype) and each.arity < 3}
+        results = [ops.cast(ops.apply(name, *[x] * arity), dtype) for name, arity in functions.items()]
+        outputs += [ops.stack(results, 0), ops.reduce("max", x, [1])]
+    sources = [kernel.code for kernel in assembly.generate(kernels_of(*outputs), precision="f16")]
+    assert not any(b"<cuda/std/" in source for source in sources), "it would take seconds for each kernel"
+    assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.compile_sources(sources, "sm_80"))
