@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,7 +34,7 @@ from foldwise.schedules.cpu import CpuBackend
 from foldwise.schedules.cpu.plan import CpuPlan
 from foldwise.schedules.cpu.rules import RULES
 from foldwise.schedules.plan import write_schedule
-from foldwise.schedules.tuning.records import Records, processor_name
+from foldwise.schedules.tuning.records import Record, Records, processor_name
 from foldwise.schedules.tuning.search import taken
 from foldwise.sources import resolve_graph
 
@@ -147,10 +148,16 @@ def models(options: argparse.Namespace, folder: Path) -> None:
 
 
 def recovery(options: argparse.Namespace, folder: Path) -> None:
-    """How much of ResNet-18's default speed tuning recovers, when every knob starts at its worst option."""
+    """How much of ResNet-18's default speed tuning recovers, when every knob starts at its last option."""
     graph, records = resolve_graph(resnet18()), Records(folder / "records.jsonl")
     default, poor = (kind("", options.threads, "f32") for kind in (CpuBackend, PoorBackend))
     records.append([])
+    if not options.backwards:
+        kernels = [step.kernel for step in plan_program(graph, default).steps]
+        knobs = {kernel_key(kernel): taken(poor.outline(kernel, "kernel", {}).space) for kernel in kernels}
+        chosen = partial(Record, **asdict(default.settings), processor=processor_name(), outcome="chosen")
+        records.append(chosen(key, knobs=each) for key, each in knobs.items())
+        poor = tuned(default, records.path)
     budget = tuning.Budget(time.monotonic(), options.budget or 60)
     with tuning.start_lab(tracker=None, key="") as lab:
         report = tuning.tune_graph(graph, poor, lab, records, budget, progress=None)
@@ -225,6 +232,8 @@ def main() -> None:
         command.add_argument("--threads", type=int, default=2)
         if names:
             command.add_argument("--only", dest="names", nargs="+", choices=names, metavar="NAME")
+        if part is recovery:
+            command.add_argument("--backwards", action="store_true", help=PoorBackend.__doc__)
         if part is not load:
             command.add_argument("--budget", type=float, metavar="SECONDS")
             command.add_argument("--verbose", action="store_true", help="print the tuner's own report too")

@@ -8,6 +8,7 @@ from foldwise.schedules.tuning.records import Record
 
 _CLEAR_GAIN = 0.97
 _MOST_CROSSED = 2
+_HASTE = 4
 _PLATEAU_PENALTY = 1.05
 """Knobs that changed nothing may yet matter beside others, but are less promising than those that did."""
 
@@ -65,8 +66,11 @@ class Search:
         return sorted((trial for trial in self._by_code.values() if trial.ratio), key=_promise)[:count]
 
     @property
-    def incumbent_ratio(self) -> float:
-        return next((trial.ratio for trial in self.trials if trial.knobs == self._incumbent and trial.ratio), 1.0)
+    def incumbent_ratio(self) -> float | None:
+        """`None` until it has been timed."""
+        return next(
+            (trial.ratio for trial in self.trials if self._incumbent in (trial.knobs, taken(trial.space))), None
+        )
 
     def _candidates(self, elsewhere: Sequence[Knobs]) -> Iterator[tuple[Record, Knobs]]:
         """Each is an earlier trial and the changes to make to it."""
@@ -82,9 +86,10 @@ class Search:
 
         merit = {setting: _promise(trial) for trial in reversed(ranked) for setting in taken(trial.space).items()}
         for parent in ranked:
-            # Options that no trial has had go first, in the order in which their rule ranks them.
+            # Options that no trial has had go first, in the order in which their rule ranks them. A knob whose
+            # ranking has already proved wrong is gone through faster.
             changes = [
-                (merit.get((name, option), 0), rank, name, option)
+                (merit.get((name, option), 0), rank / (_HASTE if name in parent.knobs else 1), name, option)
                 for name, options in parent.space.items()
                 for rank, option in enumerate(options[1:])
             ]

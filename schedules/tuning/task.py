@@ -1,5 +1,6 @@
 """The tuning of one distinct kernel: its trials, and then the choice among the best of them."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -19,6 +20,7 @@ _TRIAL_SECONDS = 0.05
 _RUNOFF_SECONDS = 0.05  # for each contender
 _FINALISTS = 3
 _LEAST_GAIN = 0.99
+_WITHIN_LUCK = 1.1
 
 
 class Task:
@@ -59,7 +61,7 @@ class Task:
     @property
     def speed_up(self) -> float:
         """What the best trial promises over the incumbent."""
-        return self.search.incumbent_ratio / (self.search.fastest(1)[0].ratio or 1)
+        return (self.search.incumbent_ratio or 1) / (self.search.fastest(1)[0].ratio or 1)
 
     @property
     def runoff_cost(self) -> float:
@@ -140,8 +142,10 @@ class Task:
         return ((trials[number], result) for number, result in lab.builders.run(jobs, window))
 
     def _finalists(self) -> list[Record]:
-        bar = _LEAST_GAIN * self.search.incumbent_ratio
-        return [trial for trial in self.search.fastest(_FINALISTS) if trial.ratio and trial.ratio < bar]
+        """An earlier choice that no trial has timed meets the default at least."""
+        fastest = self.search.fastest(_FINALISTS)
+        bar = min(_LEAST_GAIN * (self.search.incumbent_ratio or math.inf), _WITHIN_LUCK * (fastest[0].ratio or 1))
+        return [trial for trial in fastest if trial.ratio and trial.ratio < bar]
 
 
 def _code_digest(compiled: CompiledKernel) -> str:

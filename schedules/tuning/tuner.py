@@ -104,7 +104,7 @@ class Tuner:
             stop = self._budget.end - model.check_cost - sum(task.runoff_cost for task in tasks)
             if (start := time.monotonic()) >= stop:
                 return
-            task = min(unfinished, key=lambda task: (task.spent + _BATCH_SECONDS) / model.seconds[task.key])
+            task = min(unfinished, key=lambda task: (task.spent + _BATCH_SECONDS) / model.promised(task))
             if not (proposals := task.search.propose(4 * self._lab.batch_size, _advice_for(task, tasks))):
                 unfinished.remove(task)
             window = Window(self._limit(task, model), stop, stop + _GRACE_SHARE * self._budget.seconds / 2)
@@ -182,8 +182,12 @@ class _Model:
         self.check_cost = 2 * setting_up + max(self._check_seconds, 2 * _CHECK_ROUNDS * run)
         """About how many seconds `compare` takes."""
 
+    def promised(self, task: Task) -> float:
+        """The kernel's seconds in the model, if its best trial holds."""
+        return self.seconds[task.key] / task.speed_up
+
     def saving(self, task: Task) -> float:
-        return self.seconds[task.key] * (1 - 1 / task.speed_up)
+        return self.seconds[task.key] - self.promised(task)
 
     def compare(self, changes: Mapping[str, CompiledKernel]) -> list[_Profile]:
         """The profiles without and with the changes, or nothing if the changed model does not run."""

@@ -68,6 +68,15 @@ def test_a_second_run_repeats_nothing_and_starts_from_the_choice(path):
     assert second.before == second.after == first.after
 
 
+def test_an_earlier_choice_is_the_mark_to_beat(path):
+    tune(Script({"c2": 0.5}), path)
+    timed = [line for line in path.read_text().splitlines() if '"duplicate"' not in line]
+    path.write_text("\n".join(timed))
+    report = tune(Script({"c2": 0.5}), path)
+    assert report.history[-1][1] == pytest.approx(0.5e-3)
+    assert len(report.history) > 1
+
+
 def test_a_choice_that_has_turned_out_poor_is_replaced_by_the_default(path):
     tune(Script({"c2": 0.5}), path)
     path.write_text(path.read_text().splitlines()[-1])
