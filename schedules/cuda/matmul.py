@@ -26,6 +26,8 @@ _MOST_VECTORS = 4
 _MOST_OUTPUTS_OF_A_NARROW_GROUP = 2
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _MOST_STAGES = 4
+_MOST_REGISTERS = 160  # of 255; the rest are for the operands of one step
+_REGISTERS_FOR_A_RUN = 3
 
 # Round figures for an A100 or an H100. They only rank the options; tuning measures them.
 _BYTES_PER_CYCLE = 32  # from the second-level cache to one multiprocessor
@@ -136,9 +138,11 @@ class _Grid:
 def _write_tiles(plan: CudaPlan, tiles: Sequence[Tile]) -> None:
     """If the depth is split, a second phase adds the parts, in a fixed order, and runs the epilogue."""
     product = Contraction(plan.kernel)
-    grid = _Grid.choose(plan, product, tiles)
+    left, right = Matrix(product.left, product.row, product.depth), Matrix(product.right, product.column, product.depth)
+    unpacked = [left] if plan.kernel.operands[1].constant else [left, right]
+    grid = _Grid.choose(plan, product, [tile for tile in tiles if _registers(tile, unpacked) <= _MOST_REGISTERS])
     tile, part = grid.tile, Loop("part", grid.parts)
-    matrices = Matrix(product.left, product.row, product.depth), _right_matrix(plan, product, tile)
+    matrices = left, _packed_weights(plan, product, tile) or right
     slabs = tile.slabs(*matrices)
     fitting = (SHARED_BYTES - tile.scratch_bytes) // sum(slab.nbytes for slab in slabs)
     stages = plan.knob("stages", range(min(fitting, grid.steps + 1, _MOST_STAGES), 1, -1))
@@ -168,11 +172,21 @@ def _write_tiles(plan: CudaPlan, tiles: Sequence[Tile]) -> None:
         nest_phase(plan, product.loops, product.finish(total, product.column.index))
 
 
-def _right_matrix(plan: CudaPlan, product: Contraction, tile: Tile) -> Matrix:
+def _registers(tile: Tile, operands: Sequence[Matrix]) -> int:
+    """About how many a thread keeps from step to step: its sums, the places of its runs, and what it must convert."""
+    total = tile.rows * tile.columns
+    for matrix, sides in zip(operands, (tile.rows, tile.columns), strict=False):
+        elements = sides * tile.depth
+        total += _REGISTERS_FOR_A_RUN * elements // matrix.runs.width
+        total += 0 if matrix.element.dtype is tile.dtype else elements
+    return total // tile.threads
+
+
+def _packed_weights(plan: CudaPlan, product: Contraction, tile: Tile) -> Matrix | None:
     """Constant weights are packed a tile wide, in the slab's type, so that they always arrive as whole vectors."""
     weights, batch, depth = product.kernel.operands[1].constant, product.batch, product.depth
     if weights is None:
-        return Matrix(product.right, product.column, depth)
+        return None
     panels = ceil_div(product.column.extent, tile.columns)
     column, shape = Loop("padded_column", panels * tile.columns), [batch.extent, panels, depth.extent, tile.columns]
     dtype = weights.dtype if weights.dtype.itemsize < tile.dtype.itemsize else tile.dtype

@@ -154,6 +154,7 @@ def test_unknown_architectures_are_refused(architecture):
 def test_largest_tiles_assemble_without_spills(architecture, precision):
     outputs = [matmul(4096, 4096, 4096, False, dtype=dtype) for dtype in (DType.f32, DType.f16)]
     outputs += [conv((8, 128, 64, 64), 256, PADDED, is_channels_last=last) for last in (True, False)]
+    outputs += [conv((1, 3, 896, 672), 128, Window(4, 4), is_channels_last=False)]
     outputs += [attention(32, 1500, 1500, 64), attention(32, 1024, 1024, 128), conv((1, 96, 56, 56), 96, PADDED, 96)]
     assembly.check(kernels_of(*outputs), architecture, precision)
 
