@@ -26,7 +26,7 @@ class Transposition:
         written = next((loop for loop in long if store.position.stride(loop) == 1), None)
         if written is None or any(isinstance(expr, Guarded | Reduction) for expr in store.value.walk()):
             return None
-        strided = [load for load in store.value.loads() if abs(load.index.stride(written) or 0) > 1]
+        strided = [load for load in store.value.loads() if load.index.stride(written) not in (-1, 0, 1)]
         for read in long:
             if loads := [load for load in strided if load.index.stride(read) == 1]:
                 others = [loop for loop in loops if loop not in (read, written)]

@@ -216,6 +216,12 @@ class Index:
             total += step * weight
         return total
 
+    def distance(self, loop: Loop) -> int:
+        """About how far a step of `loop` moves this index."""
+        if (stride := self.stride(loop)) is not None:
+            return abs(stride)
+        return min(abs(weight) for digit, weight in self.terms if loop in digit.source.index.loops)
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.offset, self.terms))

@@ -8,7 +8,7 @@ pools, concats and norms, and a network reorders once on the way in and once on 
 from dataclasses import replace
 
 from foldwise.compiler.ir import Node
-from foldwise.compiler.ir.index import Index, Loop, flat, ravel, split_at_digits, unravel
+from foldwise.compiler.ir.index import flat, ravel, split_at_digits, unravel
 from foldwise.compiler.kernels.expressions import Buffer, Expr, Load, Lookup
 from foldwise.compiler.kernels.kernel import Kernel, Layout, Program, Step
 from foldwise.compiler.ops import Scatter
@@ -63,7 +63,7 @@ def _follow_largest_load(kernel: Kernel) -> tuple[Kernel, Layout]:
     read = lead.index.substitute({loop: flat(parts)})
     distances: list[float] = []
     for part in parts:  # one that does not move the load, such as an upsampling's, stays after its neighbour
-        distances.append(_distance(read, part) or (distances[-1] if distances else float("inf")))
+        distances.append(read.distance(part) or (distances[-1] if distances else float("inf")))
     order = sorted(range(len(parts)), key=lambda axis: -distances[axis])
 
     sizes, stored_sizes = [part.extent for part in parts], [parts[axis].extent for axis in order]
@@ -71,10 +71,3 @@ def _follow_largest_load(kernel: Kernel) -> tuple[Kernel, Layout]:
     original = ravel([stored_index[order.index(axis)] for axis in range(len(parts))], sizes)
     layout = Layout(loop, ravel([index[axis] for axis in order], stored_sizes))
     return replace(kernel, value=kernel.value.substitute({loop: original})), layout
-
-
-def _distance(index: Index, loop: Loop) -> int:
-    """About how far a step of `loop` moves `index`."""
-    if (stride := index.stride(loop)) is not None:
-        return abs(stride)
-    return min(abs(weight) for digit, weight in index.terms if loop in Index(0, ((digit, 1),)).loops)

@@ -21,6 +21,7 @@ from foldwise.compiler.ir import Array
 from foldwise.compiler.kernels.executable import Executable
 from foldwise.compiler.kernels.memory import allocate
 from foldwise.compiler.runtime.executor import Executor
+from foldwise.compiler.runtime.outputs import output_maker
 from foldwise.compiler.runtime.threads import call_with_pool
 
 
@@ -36,7 +37,7 @@ class CpuExecutor(Executor):
         """The last of the executable's code is its entry point."""
         self.executable, self.signature = executable, executable.signature
         self.kernels, self.arena_bytes = executable.kernels, executable.arena_bytes
-        self._outputs = [(each.shape, each.dtype.numpy) for each in self.signature.outputs.values()]
+        self._outputs = [output_maker(each) for each in self.signature.outputs.values()]
         self._workers = max((launch.phase.workers for launch in executable.launches), default=1)
         self._table = _launch_table(executable)
         self._table_address = self._table.ctypes.data
@@ -47,14 +48,14 @@ class CpuExecutor(Executor):
             self._entry = self._module["run"]
 
     def run(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[Array]:
-        outputs = [np.empty(*each) for each in self._outputs]
+        outputs = [make() for make in self._outputs]
         frame = self._frame([*inputs, *states, *outputs])
         self._launch(frame, 0, len(self.executable.launches))
         self._idle_frames.append(frame)
         return outputs
 
     def time_kernels(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[float]:
-        outputs = [np.empty(*each) for each in self._outputs]
+        outputs = [make() for make in self._outputs]
         frame, seconds = self._frame([*inputs, *states, *outputs]), [0.0] * len(self.kernels)
         for number, launch in enumerate(self.executable.launches):
             start = time.perf_counter()

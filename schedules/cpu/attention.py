@@ -13,10 +13,9 @@ from foldwise.compiler.ops import Attention
 from foldwise.schedules.cpu.matmul import part
 from foldwise.schedules.cpu.plan import CpuPlan
 from foldwise.schedules.cpu.staging import emit_panels, finishing_along_rows, runs_along_last_axis, stage
-from foldwise.schedules.cpu.tiles import Product, Span, Tile, emit_tiles, is_tileable, tiles_for
+from foldwise.schedules.cpu.tiles import Product, Span, Tile, emit_tiles, is_tileable, odd_lines, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
 
-_LOG2_E = 1 / math.log(2)
 _ZERO = Literal(DType.f32, 0.0)
 
 
@@ -45,7 +44,7 @@ def _write(plan: CpuPlan, kernel: Kernel, batch: Loop, row: Loop, depth: Loop) -
     plan.notes.append(str(tile))
     workers = plan.workers_for(batch.extent * cycles(tile))
     chunks = min(workers // math.gcd(workers, batch.extent), tile.count(rows))
-    stride = (-(-key.extent // 16) | 1) * 16  # an odd count of cache lines, so that rows do not evict each other
+    stride = odd_lines(tile.panels(key.extent) * tile.width)
     block_tiles = max(plan.knob("scores_kib", [128, 32, 256]) * 256 // (stride * tile.height), 1)
     block_tiles = min(block_tiles, tile.count(rows))
     origin = Loop("origin", rows)
@@ -72,7 +71,9 @@ def _write(plan: CpuPlan, kernel: Kernel, batch: Loop, row: Loop, depth: Loop) -
             return kernel.finish(mean, batch.index, row.index, column)
 
         weights = load(scores, block_row * stride + key.index)
-        scoring = Product(tile, row, depth, key.extent, query, key_panels, Index(), score)
+        stores_products = not biases and op.scale > 0  # such a scale can wait for the exponent
+        finish = load(scores, block_row * stride) if stores_products else score
+        scoring = Product(tile, row, depth, key.extent, query, key_panels, Index(), finish)
         weighing = Product(tile, row, key, width, weights, value_panels, Index(), result)
 
         with team.loops(function, [batch.extent, chunks]) as (item, chunk):
@@ -86,9 +87,16 @@ def _write(plan: CpuPlan, kernel: Kernel, batch: Loop, row: Loop, depth: Loop) -
                 first_row, last_row = (tile.first_row(rows, each) for each in tiles)
                 block = job.at(origin, first_row)
                 _emit_panel_by_panel(block, scoring, tiles)
+                # All peaks first, so that no row waits for its own.
+                with function.span(first_row, last_row, "row") as counter:
+                    block.at(row, counter).store(
+                        Store(factors, block_row, Reduction(DType.f32, "max", (key,), args=(weights,)))
+                    )
                 with function.span(first_row, last_row, "row") as counter:
                     at_row = block.at(row, counter)
-                    at_row.write(factors, block_row, _exponentiate(at_row, weights, key, op.zero_rows))
+                    peak = at_row.value(load(factors, block_row))
+                    total = _exponentiate(at_row, weights, key, peak, op.scale if stores_products else 1)
+                    at_row.write(factors, block_row, _factor(peak, total, op.zero_rows))
                 _emit_panel_by_panel(block, weighing, tiles)
 
 
@@ -97,27 +105,25 @@ def _emit_panel_by_panel(scope: VectorScope, product: Product, tiles: Span) -> N
         emit_tiles(scope, product, tiles, (panel, panel + 1))
 
 
-def _exponentiate(scope: VectorScope, score: Load, key: Loop, zero_rows: str) -> Term:
-    """Replace a row's scores by `exp(score - peak)`. Gives what to multiply their weighted sum by; 0 for a zero row."""
+def _exponentiate(scope: VectorScope, score: Load, key: Loop, peak: Term, scale: float) -> Term:
+    """Replace a row's scores by `exp(scale * (score - peak))`, and give their sum."""
     function, lanes = scope.function, scope.isa.lanes
-    peak = scope.value(Reduction(DType.f32, "max", (key,), args=(score,)))
+    total, start = like(peak, 0), 0
+    for width in (4 * lanes, 2 * lanes, lanes, key.extent % lanes):
+        if count := width and (key.extent - start) // width:
+            sums = function.variable(spread(like(peak, 0), width))
+            with function.loop(count, "key") as counter:
+                run = scope.across(key, start + counter * width, width)
+                exponent = function.bind((run.value(score) - peak) * (scale / math.log(2)))
+                power = function.bind(run.arithmetic.exp2_of_negative(exponent))
+                run.write(score.buffer, score.index, power)
+                sums.set(sums.get() + power)
+            total, start = total + scope.fold_lanes("add", DType.f32, sums.get()), start + count * width
+    return function.bind(total)
 
-    def total_of(start: int, count: int, width: int) -> Term:
-        total = function.variable(spread(like(peak, 0), width))
-        with function.loop(count, "key") as counter:
-            run = scope.across(key, start + counter * width, width)
-            power = function.bind(run.arithmetic.exp2_of_negative(function.bind((run.value(score) - peak) * _LOG2_E)))
-            run.write(score.buffer, score.index, power)
-            total.set(total.get() + power)
-        return scope.fold_lanes("add", DType.f32, total.get())
 
-    vectors, rest = divmod(key.extent, lanes)
-    runs = [
-        (start, count, width)
-        for start, count, width in [(0, vectors, lanes), (vectors * lanes, 1, rest)]
-        if count * width
-    ]
-    total = function.bind(sum((total_of(*run) for run in runs), start=like(peak, 0)))
+def _factor(peak: Term, total: Term, zero_rows: str) -> Term:
+    """What to multiply a row's weighted sum by. 0 marks a row that is to be zeros."""
     if zero_rows == "none":
         return 1.0 / total
     return select(is_nan(total) if zero_rows == "nan" else equal(peak, -math.inf), like(total, 0), 1.0 / total)

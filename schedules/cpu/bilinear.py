@@ -20,7 +20,7 @@ from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.packing import Packing
 from foldwise.schedules.cpu.matmul import part, suits_tiles
 from foldwise.schedules.cpu.plan import CpuPlan
-from foldwise.schedules.cpu.tiles import LINE, Product, Tile, emit_tiles, tiles_for
+from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, odd_lines, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
 
 _TRANSFORM_CYCLES = 4  # for each vector at each point
@@ -125,8 +125,8 @@ def write_bilinear(plan: CpuPlan, algorithm: Bilinear) -> None:
     with plan.phase(workers) as (scope, team):
 
         def planes(channels: int) -> Points:
-            """`[points, patches of the group, channels]`. Planes of an odd count of lines spread over the cache."""
-            size = (-(-group_size * channels // LINE) | 1) * LINE
+            """`[points, patches of the group, channels]`."""
+            size = odd_lines(group_size * channels)
             buffer = plan.scratch(scope, team, DType.f32, point.extent * size)
             return lambda point, channel: load(buffer, point * size + (patch.index - origin.index) * channels + channel)
 

@@ -130,9 +130,13 @@ class VectorArithmetic(Arithmetic):
         return select(square >= 81.0, intrinsic("copysign", like(x, 1), x), x * above / below)
 
     def _polynomial(self, x: Term, coefficients: Sequence[float]) -> Term:
-        total = like(x, coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
-            total = self.fma(total, x, like(x, coefficient))
+        """Horner's rule on pairs of terms, which halves the chain of operations that wait for each other."""
+        terms = [like(x, coefficient) for coefficient in coefficients]
+        pairs = [self.fma(high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        *lower, total = pairs + terms[2 * len(pairs) :]
+        square = self.bind(x * x)
+        for pair in reversed(lower):
+            total = self.fma(total, square, pair)
         return total
 
     def _clamp(self, x: Term, low: float, high: float) -> Term:

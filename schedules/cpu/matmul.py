@@ -51,7 +51,7 @@ def write_tiled(plan: CpuPlan) -> None:
         plan.notes.append(str(tile))
         left, right = tileable_left(plan, whole), _panels(plan, whole, tile)
         start = batch.index * (right.size // batch.extent)
-        product = Product(tile, whole.row, whole.depth, columns, left, right, start, whole.finish)
+        product = Product(tile, whole.row, whole.depth, columns, left, right, start, whole.finish, prefetches_rows=True)
 
         workers = plan.workers_for(batch.extent * depth * tile.cycles(rows, columns))
         jobs = _Jobs.choose(plan, product, workers // math.gcd(workers, batch.extent))

@@ -4,17 +4,21 @@ Loops on which a reduction depends go outside, so that a softmax or a norm finds
 then writes the row while it is still in cache.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from foldwise.compiler.codegen.terms import Term, least
-from foldwise.compiler.ir.index import Loop
+from foldwise.compiler.codegen.terms import Term
+from foldwise.compiler.ir.index import Index, Loop
+from foldwise.compiler.kernels.expressions import Expr, Guarded, Reduction
 from foldwise.compiler.kernels.stores import Store, outermost_reductions, refine
 from foldwise.schedules.cpu.plan import ALONE, CpuPlan, Team
-from foldwise.schedules.cpu.transposes import LARGEST_TILE, RegisterTransposition
+from foldwise.schedules.cpu.transposes import find_transposition
 from foldwise.schedules.cpu.vectors import VectorScope, cost, cost_per_element
 
+_MOST_VECTORS = 4  # at a time, to hide the latency of a polynomial
 _MOST_REDUCED_VECTORS = 8
+_MOST_STRETCHES = 8
 
 
 def write_kernel(plan: CpuPlan) -> None:
@@ -34,19 +38,34 @@ def workers_for(plan: CpuPlan, loops: Sequence[Loop], store: Store) -> int:
 def emit_nest(scope: VectorScope, loops: Sequence[Loop], store: Store, team: Team = ALONE) -> None:
     """The iterations must be independent, and harmless to repeat: a last vector overlaps the one before it."""
     loops, store = refine(loops, store)
-    if transposition := RegisterTransposition.find(loops, store, min(scope.isa.lanes, LARGEST_TILE)):
+    if transposition := find_transposition(loops, store, scope.isa.lanes):
         transposition.emit(scope, team)
         return
 
     lane = _choose_lane(loops, store, scope.isa.lanes)
     reductions = outermost_reductions(store.value)
-    ordered = sorted(loops, key=lambda loop: loop == lane)
-    rows = [loop for loop in ordered if not reductions or any(loop in each.loops for each in reductions)]
-    along_rows = [loop for loop in ordered if loop not in rows]
+    stretches = _stretches(lane, store.value, scope.isa.lanes) if lane else []
+    others = [loop for loop in loops if loop != lane]
+    is_cut = len(stretches) > 1 and all(set(loops) <= each.loops for each in reductions)
+    if not (lane and is_cut and math.prod(loop.extent for loop in others) >= team.size):
+        _emit_rows(scope, others, lane, store, team)
+        return
+    with team.loops(scope.function, [loop.extent for loop in others]) as counters:
+        for loop, counter in zip(others, counters, strict=True):
+            scope = scope.at(loop, counter)
+        for stretch in stretches:
+            part = Loop(f"{lane.name}_part", len(stretch))
+            _emit_rows(scope, [], part, store.substitute({lane: part.index + stretch.start}), ALONE)
+
+
+def _emit_rows(scope: VectorScope, others: list[Loop], lane: Loop | None, store: Store, team: Team) -> None:
+    reductions, loops = outermost_reductions(store.value), [*others, lane] if lane else others
+    rows = [loop for loop in loops if not reductions or any(loop in each.loops for each in reductions)]
+    along_rows = [loop for loop in loops if loop not in rows]
     widths = dict.fromkeys(loops, 1)
     if lane:
         other_jobs = math.prod(loop.extent for loop in rows if loop != lane)
-        most = _MOST_REDUCED_VECTORS if reductions and lane in rows else 2
+        most = _MOST_REDUCED_VECTORS if reductions and lane in rows else _MOST_VECTORS
         widths[lane] = _width(lane, scope.isa.lanes, most, jobs=-(-team.size // other_jobs) if lane in rows else 1)
 
     def counts(loops: list[Loop]) -> list[int]:
@@ -54,9 +73,7 @@ def emit_nest(scope: VectorScope, loops: Sequence[Loop], store: Store, team: Tea
 
     def enter(scope: VectorScope, loops: list[Loop], counters: list[Term]) -> VectorScope:
         for loop, counter in zip(loops, counters, strict=True):
-            first = counter * widths[loop]
-            overhangs = loop.extent % widths[loop]
-            scope = scope.across(loop, least(first, loop.extent - widths[loop]) if overhangs else first, widths[loop])
+            scope = scope.at_vector(loop, counter, widths[loop])
         return scope.nested()
 
     with team.loops(scope.function, counts(rows)) as counters:
@@ -77,8 +94,27 @@ def _choose_lane(loops: Sequence[Loop], store: Store, lanes: int) -> Loop | None
 
 
 def _width(lane: Loop, lanes: int, most_vectors: int, jobs: int) -> int:
-    """The most lanes that repeat little work in the last vector, and still leave `jobs` iterations."""
+    """The most lanes that repeat little work in the last vector, and still leave `jobs` iterations.
+
+    It is a power of two, since LLVM takes the other long vectors apart lane by lane.
+    """
     if lane.extent < lanes:
         return lane.extent
-    widths = [lanes * count for count in range(most_vectors, 0, -1) if lanes * count * jobs <= lane.extent]
+    widths = [lanes * count for count in (8, 4, 2) if count <= most_vectors and lanes * count * jobs <= lane.extent]
     return next((width for width in widths if -lane.extent % width < max(lanes, lane.extent // 16)), lanes)
+
+
+def _stretches(lane: Loop, value: Expr, lanes: int) -> list[range]:
+    """Cuts `lane` where guards stop or start to hold, so that most vectors need no mask and the rest a constant one."""
+    cuts = {0, lane.extent}
+    reduced = {loop for expr in value.walk() if isinstance(expr, Reduction) for loop in expr.over}
+    for guard in value.walk():
+        if isinstance(guard, Guarded) and set(guard.index.loops) - reduced == {lane}:
+            stride, (low, high) = guard.index.stride(lane) or 0, guard.index.substitute({lane: Index()}).bounds
+            if stride > 0:
+                first, last = -(low // stride), (guard.extent - 1 - high) // stride + 1
+                if low < high:  # a window, whose edges get a whole vector each
+                    first, last = first and max(first, lanes), min(last, lane.extent - lanes * (last < lane.extent))
+                cuts |= {cut for cut in (first, last) if 0 < cut < lane.extent}
+    stretches = list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
+    return stretches if len(stretches) <= _MOST_STRETCHES and lane.extent > lanes else [range(lane.extent)]

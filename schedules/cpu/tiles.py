@@ -67,6 +67,11 @@ class Tile:
         return f"{self.height}x{self.width}"
 
 
+def odd_lines(floats: int) -> int:
+    """At least `floats`, in an odd count of lines: runs that far apart fall into different sets of the cache."""
+    return (-(-floats // LINE) | 1) * LINE
+
+
 def tiles_for(isa: InstructionSet, rows: int, columns: int) -> list[Tile]:
     """The tiles that fit in the registers, fastest first."""
 
@@ -94,6 +99,8 @@ class Product:
     """Where the `[panels, depth, width]` of this product start."""
     finish: Callable[[Expr, Index], Store] | Load
     """What to do with an element, given its column. Or just where a row starts, if it has room for whole panels."""
+    prefetches_rows: bool = False
+    """Whether each tile fetches what the epilogue of the next will read and write."""
 
     @property
     def panel_size(self) -> int:
@@ -131,7 +138,20 @@ def emit_tiles(scope: VectorScope, product: Product, tiles: Span, panels: Span, 
         for case, first, lane in column_cases(scope, product.columns, tile.width, panel):
             store = finish(load(sums.buffer, sums.index + lane.index), first + lane.index)
             with function.span(first_row, tile.first_row(rows, number + 1), "row") as row:
+                if product.prefetches_rows:
+                    _prefetch_run(
+                        case.at(product.row, least(row + tile.height, rows - 1)), lane, store, but=sums.buffer
+                    )
                 emit_nest(case.at(product.row, row), [lane], store)
+
+
+def _prefetch_run(scope: VectorScope, lane: Loop, store: Store, but: Buffer) -> None:
+    """The lines that `store` touches along `lane`, less those of constants and of the buffer `but`."""
+    for place in (load(store.buffer, store.position), *store.value.loads()):
+        if place.buffer != but and not place.buffer.is_constant and place.index.stride(lane) == 1:
+            start = scope.function.bind(scope.at(lane, 0).index(place.index))
+            for offset in range(0, lane.extent, LINE):
+                scope.prefetch(place.buffer, start + offset)
 
 
 def _heights(scope: VectorScope, number: Term, short: int, tall_tiles: int) -> Iterator[int]:

@@ -1,12 +1,16 @@
 """A nest that reads along one loop and writes along another, as square tiles that are transposed in registers."""
 
+from collections.abc import Sequence
+
 from foldwise.compiler.codegen.terms import Term, least
+from foldwise.compiler.ir.index import Loop
+from foldwise.compiler.kernels.stores import Store
 from foldwise.schedules.cpu.math import pick
 from foldwise.schedules.cpu.plan import Team
 from foldwise.schedules.cpu.vectors import VectorScope
 from foldwise.schedules.transposition import Transposition
 
-LARGEST_TILE = 8
+_LARGEST_TILE = 8
 _BLOCK_ELEMENTS = 8192
 
 
@@ -17,8 +21,8 @@ class RegisterTransposition(Transposition):
         It is blocked, so that the other side, which is compact, stays in cache until all of it is used.
         """
         near = {
-            self.written: abs(self.loads[0].index.stride(self.written) or 0),
-            self.read: abs(self.store.position.stride(self.read) or 0),
+            self.written: self.loads[0].index.distance(self.written),
+            self.read: self.store.position.distance(self.read),
         }
         inner, outer = sorted(near, key=near.__getitem__)
         tiles = {loop: -(-loop.extent // self.tile) for loop in near}
@@ -41,6 +45,16 @@ class RegisterTransposition(Transposition):
             for load, tile in zip(self.loads, tiles, strict=True):
                 run = run.at(load, tile[n])
             run.store(self.store)
+
+
+def find_transposition(loops: Sequence[Loop], store: Store, lanes: int) -> RegisterTransposition | None:
+    """A run that is too short to fill a tile, as a pixel shuffle writes, is joined with the loop that continues it."""
+    tile, by_stride = min(lanes, _LARGEST_TILE), {store.position.stride(loop): loop for loop in loops}
+    if (short := by_stride.get(1)) and short.extent < tile and (outer := by_stride.get(short.extent)):
+        joined = Loop(f"{outer.name}_joined", outer.extent * short.extent)
+        store = store.substitute(dict(zip((outer, short), divmod(joined.index, short.extent), strict=True)))
+        loops = [joined, *(loop for loop in loops if loop not in (outer, short))]
+    return RegisterTransposition.find(loops, store, tile)
 
 
 def _transposed(scope: VectorScope, rows: list[Term]) -> list[Term]:

@@ -57,13 +57,16 @@ class VectorScope(Scope):
         scope._lane, scope.first_lane, scope._width, scope._mask = loop, first, width, None
         return scope
 
+    def at_vector(self, loop: Loop, number: Term, width: int) -> Self:
+        """`across` that run of `width` values. The last may repeat some of the one before it."""
+        first = number * width
+        return self.across(loop, least(first, loop.extent - width) if loop.extent % width else first, width)
+
     @contextmanager
     def in_vectors(self, loop: Loop, width: int) -> Iterator[Self]:
-        """A loop over `width` values at a time. The last vector may repeat some of the one before it."""
         width = min(width, loop.extent)
         with self.function.loop(-(-loop.extent // width), loop.name) as counter:
-            first = counter * width
-            yield self.across(loop, least(first, loop.extent - width) if loop.extent % width else first, width)
+            yield self.at_vector(loop, counter, width)
 
     def prefetch(self, buffer: Buffer, position: Term) -> None:
         """Into the second-level cache. The position may be outside the buffer."""

@@ -75,6 +75,15 @@ def test_outputs_are_the_callers_own(model):
     np.testing.assert_array_equal(np.from_dlpack(first), kept)
 
 
+def test_a_large_output_is_reused_only_once_every_view_of_it_is_gone():
+    model, ones = fw.compile(ggml.scale(ggml.input("x", (1 << 16,)), 2)), np.ones(1 << 16, "f4")
+    view = model(ones)[:4].view("u4").view("f4")
+    assert (model(-ones) == -2).all() and (view == 2).all()
+    address = view.ctypes.data
+    del view
+    assert model(ones).ctypes.data == address
+
+
 def test_outputs_that_are_inputs_constants_or_each_other(target):
     x = ggml.input("x", (3,))
     y = ggml.scale(x, 2)
