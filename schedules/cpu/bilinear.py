@@ -101,7 +101,7 @@ class _Jobs:
         patches, depth, columns = (loop.extent for loop in algorithm.loops)
         tiles, panels = tile.count(patches), tile.panels(columns)
         # Every group streams all the weights, so large ones want long groups, even if those leave the cache.
-        wanted = 24 if depth * columns <= 128 * 128 else 48
+        wanted = 12 if depth * columns <= 64**2 else 24 if depth * columns <= 128**2 else 48
         groups = -(-patches // plan.knob("group", [wanted, 12, 24, 48, 96, 192]))
         groups = min(-(-groups // workers) * workers if groups > 1 else 1, tiles)
         splits = workers // math.gcd(workers, groups)

@@ -47,9 +47,10 @@ def write_tiled(plan: CpuPlan) -> None:
     with finishing_along_rows(plan) as kernel:
         whole = Contraction(kernel)
         batch, rows, depth, columns = whole.batch, whole.row.extent, whole.depth.extent, whole.column.extent
-        tile = plan.knob("tile", tiles_for(plan.isa, rows, columns))
+        left = _tileable_left(plan, whole)
+        tile = plan.knob("tile", tiles_for(plan.isa, rows, columns, left.index.stride(whole.row)))
         plan.notes.append(str(tile))
-        left, right = tileable_left(plan, whole), _panels(plan, whole, tile)
+        right = _panels(plan, whole, tile)
         start = batch.index * (right.size // batch.extent)
         product = Product(tile, whole.row, whole.depth, columns, left, right, start, whole.finish, prefetches_rows=True)
 
@@ -109,7 +110,7 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def tileable_left(plan: CpuPlan, product: Contraction) -> Load:
+def _tileable_left(plan: CpuPlan, product: Contraction) -> Load:
     """The left operand as the tile needs it, which may take a copy."""
     source, lanes = product.kernel.operands[0], plan.isa.lanes
     is_contiguous = source.shape[2] < lanes or runs_along_last_axis(source, lanes)

@@ -26,6 +26,8 @@ LINE = 16
 _MOST_ROWS = 8  # each takes a general register for its address
 _MOST_VECTORS = 8
 _FMA_LATENCY = 4
+_PAGE = 1024  # floats
+_CROWDING_COST = 1.025
 
 Span = tuple[Term | int, Term | int]
 
@@ -72,8 +74,9 @@ def odd_lines(floats: int) -> int:
     return (-(-floats // LINE) | 1) * LINE
 
 
-def tiles_for(isa: InstructionSet, rows: int, columns: int) -> list[Tile]:
-    """The tiles that fit in the registers, fastest first."""
+def tiles_for(isa: InstructionSet, rows: int, columns: int, row_stride: int | None = None) -> list[Tile]:
+    """The tiles that fit in the registers, fastest first. Rows whole pages apart crowd one set of the cache."""
+    crowding = _CROWDING_COST if row_stride and row_stride % _PAGE == 0 else 1
 
     def fitting() -> Iterator[Tile]:
         for vectors in range(1, _MOST_VECTORS + 1):
@@ -81,7 +84,7 @@ def tiles_for(isa: InstructionSet, rows: int, columns: int) -> list[Tile]:
             if height and (vectors - 1) * isa.lanes < columns:
                 yield Tile(height, vectors, isa.lanes)
 
-    return sorted(fitting(), key=lambda tile: tile.cycles(rows, columns))
+    return sorted(fitting(), key=lambda tile: tile.cycles(rows, columns) * (crowding if tile.height > 4 else 1))
 
 
 @dataclass(frozen=True)
