@@ -1,9 +1,9 @@
 """Foldwise's directly written TIR beside an `s_tir.Schedule` with the same register tile and the same packed weights.
 
-Both are plain products (`precision="exact"`), channels-last, with bias and ReLU, on one thread.
+Layers are channels-last, with bias and ReLU, on one thread. "exact" is the same algorithm as the Schedule's.
+The default may be Winograd's or Strassen's, into which no schedule primitive turns a product.
 """
 
-import math
 import timeit
 from functools import partial
 
@@ -21,21 +21,20 @@ from foldwise.schedules.cpu.machine import instruction_set
 from foldwise.schedules.cpu.tiles import tiles_for
 
 ISA = instruction_set()
-# Height, width, inputs, outputs and window. A window of 1 is a matmul.
-SHAPES = [
-    (197, 1, 768, 3072, 1),
-    (128, 1, 4096, 4096, 1),
-    (14, 14, 256, 1024, 1),
-    (56, 56, 64, 64, 3),
-    (14, 14, 256, 256, 3),
+# Height, width, inputs, outputs and window; a window of 1 is a matmul. Two matmuls of the benchmark, and the three
+# layers of a bottleneck block at each of ResNet-50's four sizes.
+SHAPES = [(197, 1, 768, 3072, 1), (128, 1, 4096, 4096, 1)] + [
+    (side, side, *layer)
+    for side, narrow in ((56, 64), (28, 128), (14, 256), (7, 512))
+    for layer in ((4 * narrow, narrow, 1), (narrow, narrow, 3), (narrow, 4 * narrow, 1))
 ]
 
 
-def direct(x: np.ndarray, weights: np.ndarray, bias: np.ndarray):
+def direct(x: np.ndarray, weights: np.ndarray, bias: np.ndarray, precision: str):
     image = ops.transpose(ops.input("x", (1, *x.shape)), (0, 3, 1, 2))
     window = ops.Window(len(weights), padding=(len(weights) // 2,) * 2)
     y = ops.transpose(conv(image, ops.constant(weights.transpose(3, 2, 0, 1)), [window] * 2), (0, 2, 3, 1))
-    model = fw.compile(fw.Graph({"y": relu(ops.add(y, ops.constant(bias)))}), threads=1, precision="exact")
+    model = fw.compile(fw.Graph({"y": relu(ops.add(y, ops.constant(bias)))}), threads=1, precision=precision)
     return partial(model, x), model(x)
 
 
@@ -86,16 +85,18 @@ def scheduled(x: np.ndarray, weights: np.ndarray, bias: np.ndarray):
 
 def main() -> None:
     random, ratios = partial(np.random.default_rng(0).standard_normal, dtype=np.float32), []
-    print("| image | channels | window | direct, ms | Schedule, ms | ratio |\n|---|---|---|---|---|---|")
+    print("| image | channels | window | Schedule, ms | over exact | over default |\n|---|---|---|---|---|---|")
     for height, width, inputs, outputs, size in SHAPES:
         arrays = random((height, width, inputs)), random((size, size, inputs, outputs)), random(outputs)
-        calls, results = zip(direct(*arrays), scheduled(*arrays), strict=True)
-        np.testing.assert_allclose(results[0].ravel(), results[1].ravel(), atol=2e-3)
-        rounds = [[min(timeit.repeat(call, number=1, repeat=5)) for call in calls] for _ in range(10)]
-        ours, theirs = np.min(rounds, axis=0) * 1e3
-        ratios.append(theirs / ours)
-        print(f"| {height}x{width} | {inputs} to {outputs} | {size} | {ours:.2f} | {theirs:.2f} | {ratios[-1]:.2f} |")
-    print(f"\nGeometric mean: {math.prod(ratios) ** (1 / len(ratios)):.2f}")
+        calls, results = zip(scheduled(*arrays), direct(*arrays, "exact"), direct(*arrays, "f32"), strict=True)
+        for result in results[1:]:
+            np.testing.assert_allclose(result.ravel(), results[0].ravel(), atol=1e-2)
+        rounds = [[min(timeit.repeat(call, number=1, repeat=3)) for call in calls] for _ in range(15)]
+        theirs, *ours = np.min(rounds, axis=0) * 1e3
+        ratios.append(theirs / np.array(ours))
+        shown = " | ".join(f"{each:.2f}" for each in (theirs, *ratios[-1]))
+        print(f"| {height}x{width} | {inputs} to {outputs} | {size} | {shown} |")
+    print("| geometric mean | | | | {:.2f} | {:.2f} |".format(*np.exp(np.log(ratios).mean(axis=0))))
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ from foldwise.sources import resolve_graph
 
 MODELS = ("resnet50_onnx", "mobilenet_v2", "minilm_128", "swin_tiny")
 FINALISTS = 4
+COPIES = 5
 
 
 def matmul(rows: int, depth: int, columns: int) -> ggml.Tensor:
@@ -126,6 +127,12 @@ def milliseconds(models: Sequence[fw.Model], seconds: float) -> list[float]:
     return [1e3 * float(np.quantile(times, 0.25)) for times in samples]
 
 
+def milliseconds_of_copies(graph: fw.Graph, backends: Sequence[CpuBackend], seconds: float) -> np.ndarray:
+    """The median over new copies of each model, since where its weights happen to lie changes its time."""
+    copies = [model_for(graph, backend) for _ in range(COPIES) for backend in backends]
+    return np.median(np.reshape(milliseconds(copies, seconds), (COPIES, -1)), axis=0)
+
+
 def models(options: argparse.Namespace, folder: Path) -> None:
     """Whether the command keeps its budget from an empty cache, and each model's time before and after."""
     budget = options.budget or 60
@@ -197,12 +204,11 @@ def shapes(options: argparse.Namespace, folder: Path) -> None:
             print(report)
         kernel = max((step.kernel for step in plan_program(graph, backend).steps), key=lambda kernel: kernel.flops)
         choices = [{kernel_key(kernel): knobs} for knobs in distinct_knobs(kernel, backend)]
-        everything = [model_for(graph, backend.with_choices(each)) for each in choices]
-        ranks = np.argsort(milliseconds(everything, 1))
+        everything = [backend.with_choices(each) for each in choices]
+        ranks = np.argsort(milliseconds([model_for(graph, each) for each in everything], 1))
         finalists = [everything[rank] for rank in ranks[:FINALISTS]]
-        best = finalists[np.argmin(milliseconds(finalists, 0.5))]
-        contenders = [model_for(graph, backend), model_for(graph, tuned(backend, records)), best]
-        default, found, exhaustive = milliseconds(contenders, 1)
+        best = finalists[np.argmin(milliseconds_of_copies(graph, finalists, 1))]
+        default, found, exhaustive = milliseconds_of_copies(graph, [backend, tuned(backend, records), best], 1.5)
         gains.append(default / found)
         times = f"{default:.3f} | {found:.3f} | {exhaustive:.3f}"
         print(f"| {name} | {len(choices)} | {times} | {gains[-1]:.2f}x | {found / exhaustive - 1:+.1%} |", flush=True)

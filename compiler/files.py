@@ -19,15 +19,18 @@ from foldwise.compiler.ir import Array, DType
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that replaces `path` only once it is complete."""
-    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    target = Path(os.path.realpath(path))  # a link stays a link
+    is_stream = os.path.exists(path) and not os.path.isfile(path)  # such as a pipe or /dev/null
+    draft = path if is_stream else target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
-        with draft.open("xb") as file:
+        with draft.open("wb") as file:
             yield file
-        os.replace(draft, path)
+        if not is_stream:
+            os.replace(draft, target)
     except OSError as error:
         raise Error(f"cannot write the file: {error.strerror}", location=str(path)) from None
     finally:
-        if draft.exists():
+        if not is_stream and os.path.exists(draft):
             draft.unlink()
 
 

@@ -19,6 +19,8 @@ def is_artifact(source: Source) -> bool:
 
 def resolve(source: Source, dims: Mapping[str, int] | None = None) -> Graph | Template:
     """A `Template` if shapes are left for the first call to decide."""
+    if not isinstance(dims, Mapping | None):
+        raise ArgumentError(f"dims must be a dict from names to sizes, but found {dims!r:.80}")
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx":
         from foldwise.frontends import onnx  # slow to import
 

@@ -1,5 +1,7 @@
 """From the `target`, `threads` and `precision` that a user gives to a back end."""
 
+import numpy as np
+
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
 from foldwise.compiler.runtime.threads import usable_cores
 from foldwise.schedules.backend import Backend
@@ -20,11 +22,11 @@ def backend_for(target: str, threads: int | None, precision: str, records: Recor
 def untuned_backend(target: str, threads: int | None, precision: str) -> Backend | None:
     if precision not in PRECISIONS:
         raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, but found {precision!r}")
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MOST_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but found {threads!r}")
     kind, _, model = str(target).partition(":")
     if kind == "cpu":
-        return CpuBackend(model, threads or len(usable_cores()), precision)
+        return CpuBackend(model, int(threads or 0) or len(usable_cores()), precision)
     if kind == "cuda":
         return CudaBackend(model, precision)
     if target == "reference":

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
+_MOST_NESTING = 4
+
 
 class Source(ABC):
     """An integer in `range(extent)` that is not known until run time."""
@@ -202,6 +204,16 @@ class Index:
     @cached_property
     def loops(self) -> tuple[Loop, ...]:
         return tuple(dict.fromkeys(digit.source for digit in self.digits() if isinstance(digit.source, Loop)))
+
+    @cached_property
+    def nesting(self) -> int:
+        inners = (digit.source.inner for digit, _ in self.terms)
+        return max((inner.nesting + 1 for inner in inners if inner is not None), default=0)
+
+    @property
+    def is_tangled(self) -> bool:
+        """Whether to compose no further. Each level may hold the one below twice, so their size is exponential."""
+        return self.nesting > _MOST_NESTING
 
     def stride(self, loop: Loop) -> int | None:
         """How far one step of `loop` moves this index, or `None` if steps differ."""

@@ -26,6 +26,8 @@ from foldwise.compiler.kernels.kernel import Kernel, Operand, Step
 from foldwise.compiler.passes.constants import is_constant
 from foldwise.compiler.passes.views import base_of, trace
 
+_MOST_PADS = 16
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reference(Indexed):
@@ -168,6 +170,9 @@ class Draft:
     def _through_views(self, node: Node, position: Index, context: Context) -> Expr:
         pads: list[tuple[Index, int, Expr]] = []
         while isinstance(view := node.op, ops.View):
+            if position.is_tangled or len(pads) > _MOST_PADS:
+                context = replace(context, must_load=True)
+                break
             (x,) = node.operands
             if isinstance(view, ops.Pad):
                 index = unravel(position, node.shape)[view.axis] - view.before

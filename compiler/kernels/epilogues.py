@@ -42,7 +42,7 @@ def longest_epilogue(
             node = pending.pop()
             position, layout = places[node]
             for user in users[node]:
-                if isinstance(user.op, Shuffle):
+                if isinstance(user.op, Shuffle) and not (position.is_tangled or layout.position.is_tangled):
                     forward = user.op.undo(node.type).source_position(position, node.type, user.type)
                     backward = layout.locate(user.op.source_position(loop.index, user.type, node.type))
                     places[user] = forward, Layout(loop, backward)

@@ -113,6 +113,8 @@ class _Former:
         draft, context, node = use.draft, use.context, use.reference.node
         if context.must_load or context.depth > _MOST_DEPTH or draft.size > _MOST_DEFINITIONS:
             return False
+        if use.reference.index.is_tangled:
+            return False
         if not self._needs_rows(use):
             return True
         rows = _row_digits(use)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from foldwise.compiler.errors import Error
 from foldwise.compiler.ir import Array, Node
 from foldwise.compiler.kernels.in_place import overwritten
 from foldwise.compiler.kernels.kernel import Program
@@ -44,7 +45,10 @@ def aligned(size: int) -> int:
 
 def allocate(size: int) -> Array:
     """Aligned bytes, which are not yet written."""
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    try:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise Error(f"the model needs {size / 2**30:.1f} GiB in one piece, which this machine cannot give") from None
     return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 

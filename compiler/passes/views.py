@@ -70,8 +70,8 @@ def base_of(node: Node) -> Node:
 
 
 def trace(node: Node, position: Index) -> tuple[Node, Index]:
-    """The node, and the position in it, that views show at `position` of `node`. It stops at a pad."""
-    while isinstance(view := node.op, View) and not isinstance(view, Pad):
+    """The node, and the position in it, that views show at `position` of `node`. It may stop at a view."""
+    while isinstance(view := node.op, View) and not isinstance(view, Pad) and not position.is_tangled:
         node, position = node.operands[0], view.source_position(position, node.type, node.operands[0].type)
     return node, position
 

@@ -6,6 +6,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
+
+import numpy as np
 
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
 from foldwise.compiler.ir import Array, Graph, Signature, Template
@@ -26,6 +29,7 @@ class Model:
     def __init__(self, source: Graph | Template | Executor, build: Callable[[Graph], Executor] = Interpreter) -> None:
         self._build = build
         self._lock = threading.Lock()
+        _models.add(self)
         self._by_key: dict[Hashable, Executor] = {}
         self._made_state: dict[str, Array] | None = None
         self._template = source if isinstance(source, Template) else None
@@ -43,6 +47,8 @@ class Model:
         """
         executor, arrays = self._prepare(inputs)
         states = list(self._state.values())
+        if states:
+            arrays = [array.copy() if _is_part_of(states, array) else array for array in arrays]
         with self._lock if states else nullcontext():
             return dict(zip(self.output_names, executor.run(arrays, states), strict=True))
 
@@ -124,3 +130,18 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {list(self.input_names)} -> {list(self.output_names)}>"
+
+
+def _is_part_of(states: Sequence[Array], array: Any) -> bool:
+    """Such an input would change under the kernels that read it."""
+    return isinstance(array, np.ndarray) and any(np.may_share_memory(array, state) for state in states)
+
+
+def _renew_locks() -> None:
+    """A thread that held one at the fork does not exist in the child."""
+    for model in _models:
+        model._lock = threading.Lock()
+
+
+_models: WeakSet[Model] = WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)

@@ -26,7 +26,7 @@ def output_maker(needed: TensorType) -> Callable[[], Array]:
         except IndexError:
             memory = allocate(size)
         # Every view keeps `owner` alive, because NumPy looks no further for a base than the memoryview.
-        owner = np.frombuffer(memoryview(memory), dtype)
+        owner = np.frombuffer(memory.data, dtype)
         weakref.finalize(owner, dropped.append, memory).atexit = False
         return owner.reshape(shape)
 

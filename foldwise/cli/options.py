@@ -1,5 +1,6 @@
 """The arguments that several subcommands share, and what they stand for."""
 
+import os
 import runpy
 import sys
 import traceback
@@ -89,9 +90,9 @@ def inputs_of(options: Namespace, names: tuple[str, ...]) -> dict[str, Array]:
 def _named_path(argument: str, names: tuple[str, ...]) -> tuple[str | None, Path]:
     """Both a name and a path may hold `=`, so the model's own names are tried first."""
     name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
-    if name is None and "=" in argument and not Path(argument).exists():
+    if name is None and "=" in argument and not os.path.exists(argument):
         name = argument.partition("=")[0]
-    return name, Path(argument if name is None else argument[len(name) + 1 :]).expanduser()
+    return name, Path(os.path.expanduser(argument if name is None else argument[len(name) + 1 :]))
 
 
 def _dimension(text: str) -> tuple[str, int]:
@@ -102,7 +103,7 @@ def _dimension(text: str) -> tuple[str, int]:
 
 
 def _call(script: Path, function: str) -> Source:
-    if not script.is_file():
+    if not os.path.isfile(script):
         raise FormatError("there is no such file", location=str(script))
     sys.path.insert(0, str(script.parent))  # as `python script.py` would
     try:

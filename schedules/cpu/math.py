@@ -122,7 +122,7 @@ class VectorArithmetic(Arithmetic):
         """The factor makes up for the rounding of `1 + x`."""
         rounded = self.bind(x + 1.0)
         is_itself = tirx.Or(equal(rounded, 1), equal(x, math.inf))
-        return select(is_itself, x, self._log(rounded) * (x / (rounded - 1.0)))
+        return select(is_itself, x, self._log(rounded) * tirx.Div(x, rounded - 1.0))
 
     def _tanh(self, x: Term) -> Term:
         square = self.bind(x * x)

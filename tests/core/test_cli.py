@@ -1,7 +1,9 @@
 """The command line, and `dump`."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -62,6 +64,16 @@ def test_saved_ir_runs_again(foldwise, stage):
     np.testing.assert_array_equal(fw.compile("net.FWIR")(X), np.maximum(X, 0))
 
 
+def test_output_goes_through_a_link_or_a_pipe(foldwise):
+    os.symlink("real.txt", "link.txt")
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for name in ("link.txt", "pipe"):
+        foldwise("dump", "my model.py:net", "-o", name)
+    with open(reader, "rb") as pipe:
+        assert pipe.read() == Path("real.txt").read_bytes() != b""
+
+
 def test_bench(foldwise):
     report = json.loads(foldwise("bench", "my model.py:net", "--profile", "--json", "--seconds", "0"))
     assert report["kernel_count"] == 1 and report["kernels"][0]["flops"] == 2 * 2 * 8 * 8
@@ -100,6 +112,8 @@ def test_every_dump_parses_back(stage):
         (["run", "my model.py:net"], "takes the inputs ['a=b'], but was given []"),
         (["run", "my model.py:net", "--input", "my model.py"], "not a whole .npy or .npz file"),
         (["run", "my model.py:net", "--input", "x.npy", "-o", "absent/y.npz"], "cannot write the file"),
+        (["run", "my model.py:net", "--input", "a=b=~nobody at all/x.npy"], "cannot read the file"),
+        (["run", "long" * 100 + ".py:net"], "there is no such file"),
         (["dump", "my model.py:net", "--after", "asm", "--format", "dot"], "cannot show asm"),
     ],
 )

@@ -30,9 +30,10 @@ def innermost_loops(assembly):
 
 @pytest.mark.parametrize(("model", "accumulators"), [("haswell", 12), ("znver4", 24), ("neoverse-n1", 24)])
 def test_no_spills_in_the_tile(model, accumulators):
-    loops = innermost_loops(fw.dump(layers(), "asm", target=f"cpu:{model}", threads=2))
-    tiles = [body for body in loops if len(re.findall(FMA, body)) % accumulators == 0 and re.search(FMA, body)]
-    assert len(tiles) >= 5
+    assembly = fw.dump(layers(), "asm", target=f"cpu:{model}", threads=2)
+    functions = re.findall(r"^tile[.\d]*:.*?^\.Lfunc_end", assembly, re.MULTILINE | re.DOTALL)
+    tiles = innermost_loops("\n".join(functions))
+    assert sum(len(re.findall(FMA, body)) >= accumulators for body in tiles) >= 5
     assert not any(re.search(VECTOR_ON_THE_STACK, body) for body in tiles)
 
 

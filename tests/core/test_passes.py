@@ -120,6 +120,25 @@ def test_branches_of_a_concat_do_not_repeat_each_other():
     assert fw.dump(Graph({"y": ops.concat(parts, 0)}), "source").count("call <8 x float> @llvm.copysign") <= 16
 
 
+TANGLING_STEPS = {
+    "transposed": lambda x: ops.reshape(ops.matrix_transpose(x), x.shape),
+    "computed": lambda x: ops.neg(ops.reshape(ops.matrix_transpose(x), x.shape)),
+    "gathered": lambda x: ops.gather(ops.gather(x, PICKS, 0), PICKS, 1),
+    "padded": lambda x: ops.pad(ops.pad(x, 0, 1, -1), 1, -1, 1, 2),
+}
+PICKS = ops.constant(np.arange(60).reshape(10, 6) * 7 % 5)
+
+
+@pytest.mark.parametrize("step", TANGLING_STEPS)
+def test_indices_that_do_not_simplify_stay_small(step):
+    y = ops.matmul(ops.input("x", (10, 6)), ops.constant(np.eye(6, dtype="f4")))
+    for _ in range(24):
+        y = TANGLING_STEPS[step](y)
+    graph = Graph({"y": y})
+    assert len(fw.dump(graph, "choose-layouts")) < 200_000
+    np.testing.assert_array_equal(fw.compile(graph)(random(10, 6)), fw.compile(graph, "reference")(random(10, 6)))
+
+
 def test_a_long_chain_needs_no_recursion_and_two_buffers():
     x = ops.input("x", (1024,))
     for step in range(3000):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import foldwise as fw
+from foldwise.compiler import ops
 from foldwise.frontends import ggml
 from tests.support import random
 
@@ -93,6 +94,19 @@ def test_outputs_that_are_inputs_constants_or_each_other(target):
     assert not any(np.shares_memory(a, b) for n, a in enumerate(outputs) for b in (values, *outputs[:n]))
 
 
+def test_a_state_given_as_an_input(target):
+    state = ops.state("s", (8,))
+    updated = ops.scatter(state, ops.constant(np.arange(8)[::-1]), ops.input("x", (8,)), 0)
+    model = fw.compile(fw.Graph({"y": updated}, updates={state: updated}), target)
+    model.state["s"][:] = range(8)
+    np.testing.assert_array_equal(model(model.state["s"]), range(7, -1, -1))
+
+
+def test_an_output_past_any_memory():
+    with pytest.raises(fw.Error, match="GiB in one piece"):
+        fw.compile(fw.Graph({"y": ops.broadcast(ops.input("x", (1,)), (1 << 47,))}))([1])
+
+
 def test_threads_may_share_a_model(model):
     inputs = [X * scale for scale in range(1, 41)]
     with ThreadPoolExecutor(4) as pool:
@@ -135,7 +149,9 @@ def test_fork_after_a_threaded_call_and_a_restricted_affinity():
     code = """
 os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[:2])
 check()
+model._lock.acquire()  # as a call on another thread might have
 if (child := os.fork()) == 0:
+    model.reset()
     check()
     os._exit(0)
 threads = [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]

@@ -66,6 +66,11 @@ def test_floats_are_not_simplified_as_reals(build, expected, target):
     np.testing.assert_array_equal(run_nodes(build, target, np.array(NAN)), expected[0])
 
 
+def test_a_function_of_padding(target):
+    y = run_nodes(lambda x: ops.apply("log1p", ops.pad(x, 0, 20, 0)), target, np.zeros(20, "f4"))
+    np.testing.assert_array_equal(y, np.zeros(40))
+
+
 def test_rounding_by_a_large_constant(target):
     x = np.array([0.4, 0.6, 2.5, -1.7], "f4")
     got = run_nodes(lambda x: ops.sub(ops.add(x, 1.5 * 2**23), 1.5 * 2**23), target, x)

@@ -60,7 +60,7 @@ def _version() -> tuple[int, int]:
 
 @cache
 def _include_options() -> list[str]:
-    """`cuda_fp16.h` and `mma.h` come with the CUDA runtime, and `cuda/std` with CCCL."""
+    """`cuda_fp16.h` and `mma.h` come with the CUDA runtime, and what they include with CCCL."""
     from cuda.pathfinder import find_nvidia_header_directory
 
     folders = {package: find_nvidia_header_directory(package) for package in ("cudart", "cccl")}
