@@ -1,6 +1,8 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -14,11 +16,11 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), namespace)
+def test_examples_run(page, tmp_path):
+    """In a process of their own: other tests load the GPU emulator into this one for good."""
+    (tmp_path / "example.py").write_text("\n".join(examples(page)), encoding="utf-8")
+    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
