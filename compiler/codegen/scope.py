@@ -12,6 +12,7 @@ from foldwise.compiler.codegen.function import Variable
 from foldwise.compiler.codegen.terms import (
     Term,
     alike,
+    bits_as,
     clamp,
     convert,
     i64,
@@ -22,6 +23,7 @@ from foldwise.compiler.codegen.terms import (
     remainder,
     select,
     spread,
+    stored_type,
 )
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Bounded, Index, Loop, Source
@@ -143,6 +145,9 @@ class Scope:
     def _apply(self, call: Call, args: Sequence[Term]) -> Term:
         if call.function == "cast":
             return self.arithmetic.cast(args[0], call.args[0].dtype, call.dtype)
+        if call.function == "from_bits":
+            bits = self.function.bind(args[0])
+            return self.arithmetic.from_stored(bits_as(bits, stored_type(call.dtype)), call.dtype)
         return self.arithmetic.apply(call.function, call.args[-1].dtype, *args)
 
     def _choose(self, guard: Guarded) -> Term:

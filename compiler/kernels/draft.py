@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from foldwise.compiler import ops
-from foldwise.compiler.ir import Constant, Iota, MissingWeight, Node
-from foldwise.compiler.ir.index import Index, Loop, ravel, unravel
+from foldwise.compiler.ir import Constant, Iota, Node
+from foldwise.compiler.ir.index import Index, Loop, flat, ravel, unravel
+from foldwise.compiler.kernels.decoding import Block
 from foldwise.compiler.kernels.epilogues import Epilogue
 from foldwise.compiler.kernels.expressions import (
     Anchored,
@@ -22,8 +23,8 @@ from foldwise.compiler.kernels.expressions import (
     guarded,
     load,
 )
-from foldwise.compiler.kernels.kernel import Kernel, Operand, Step
-from foldwise.compiler.passes.constants import is_constant
+from foldwise.compiler.kernels.kernel import Kernel, Operand, QuantisedMatrices, Step
+from foldwise.compiler.passes.constants import is_quantised, is_weight
 from foldwise.compiler.passes.views import base_of, trace
 
 _MOST_PADS = 16
@@ -46,6 +47,14 @@ class Context:
     branch: object = None
     """Stands for the innermost guard, if there is one. What two branches need is generated in each."""
     must_load: bool = False
+    is_operand: bool = False
+    """Of an anchor, which must load whatever is not quantised."""
+
+    def decodes_here(self, node: Node) -> bool:
+        """Decoded weights would take several times the memory, so they are never stored if that can be helped."""
+        if isinstance(node.op, ops.Dequantize):
+            return self.is_operand or not self.must_load
+        return self.is_operand and isinstance(node.op, ops.Gather) and is_quantised(node)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,7 @@ class Draft:
         self._references: dict[tuple[Node, Index], Reference] = {}
         self._definitions: dict[Expr, Expr] = {}
         self._buffers: dict[Node, Buffer] = {}
+        self._decoded: set[Node] = set()
         self._operands: tuple[Operand, ...] = ()
         self._position = epilogue.position if epilogue else self.loop.index
         self._result = Reference(root.dtype, self._position, root)
@@ -99,7 +109,7 @@ class Draft:
         return Step(
             kernel,
             self.root,
-            tuple(sorted(nodes, key=lambda node: node.serial)),
+            tuple(sorted(nodes | self._decoded, key=lambda node: node.serial)),
             {buffer: node for node, buffer in self._buffers.items()},
             self.epilogue.layout if self.epilogue else None,
         )
@@ -118,12 +128,13 @@ class Draft:
         match node:
             case Node(ops.Concat() as concat, parts):
                 return self._concat(concat.axis, parts, unravel(position, node.shape), context)
-            case Node(ops.Gather(axis), [x, indices]):
-                base, place = trace(indices, position)
-                self._on_use(Use(self, Reference(base.dtype, place, base), Context(must_load=True)))
-                picked = Lookup(self._buffer(base), place, x.shape[axis]).index
+            case Node(ops.Gather(), [x, _]):
                 context = replace(context, repeats=context.repeats * max(Fraction(node.size, x.size), Fraction(1)))
-                return self._at(x, ops.replaced(unravel(position, node.shape), axis, picked), context)
+                return self._element(x, self._gathered(node, position), context)
+            case Node(ops.Dequantize() as op, [blocks]):
+                number, element = divmod(position, op.blocks.size)
+                start, stored = number * op.blocks.nbytes, Context(must_load=True)
+                return Block(op.blocks, lambda offset: self._element(blocks, start + offset, stored)).element(element)
             case Node(ops.Reduce(function, axes), [x]):
                 over = Loop(f"r{self.size}", x.size // node.size)
                 reduced = dict(zip(axes, unravel(over.index, [x.shape[axis] for axis in axes]), strict=True))
@@ -132,6 +143,15 @@ class Draft:
             case Node(ops.OverlapAdd() as overlap, [x]):
                 return self._overlap_add(overlap, x, unravel(position, node.shape), context)
         return self._through_views(node, position, context)  # a view that has to be stored
+
+    def _gathered(self, gather: Node, position: Index) -> Index:
+        """Where in its first operand a gather finds its element at `position`."""
+        assert isinstance(gather.op, ops.Gather)
+        axis, (x, indices) = gather.op.axis, gather.operands
+        base, place = trace(indices, position)
+        self._on_use(Use(self, Reference(base.dtype, place, base), Context(must_load=True)))
+        picked = Lookup(self._buffer(base), place, x.shape[axis]).index
+        return ravel(ops.replaced(unravel(position, gather.shape), axis, picked), x.shape)
 
     def _concat(self, axis: int, parts: Sequence[Node], index: Sequence[Index], context: Context) -> Expr:
         """A binary search for the part."""
@@ -155,9 +175,25 @@ class Draft:
 
     def _operand(self, node: Node) -> Operand:
         loop = Loop("p", node.size)
-        if is_constant(node) and node.size <= base_of(node).size:
+        if is_weight(node) and node.size <= base_of(node).size:
             return Operand(node.shape, loop, load(self._buffer(node), loop.index))
-        return Operand(node.shape, loop, self._element(node, loop.index, Context(must_load=True)))
+        value = self._element(node, loop.index, Context(must_load=True, is_operand=True))
+        return Operand(node.shape, loop, value, self._quantised_matrices(node))
+
+    def _quantised_matrices(self, node: Node) -> QuantisedMatrices | None:
+        if not is_quantised(node) or node.rank != 3:
+            return None
+        batch, depth, column = map(Loop, ("batch", "depth", "column"), node.shape)
+        base, position = trace(node, flat([batch, depth, column]))
+        if isinstance(base.op, ops.Gather):
+            base, position = trace(base.operands[0], self._gathered(base, position))
+        if not isinstance(base.op, ops.Dequantize) or depth.extent % base.op.blocks.size:
+            return None
+        (blocks,), size = base.operands, depth.extent * column.extent
+        matrix, inside = divmod(position, size)
+        if inside != flat([column, depth]) or set(matrix.loops) - {batch} or base.size % size or not is_weight(blocks):
+            return None
+        return QuantisedMatrices(base.op.format, self._buffer(blocks), matrix)
 
     def _at(self, node: Node, index: Sequence[Index], context: Context) -> Expr:
         return self._element(node, ravel(index, node.shape), context)
@@ -191,6 +227,9 @@ class Draft:
             return Literal(node.dtype, node.op.array.item())
         if isinstance(node.op, Iota):
             return Position(node.dtype, position)
+        if context.decodes_here(node) and not position.is_tangled:
+            self._decoded.add(node)
+            return self._define(node, position, context)
         reference = self._references.setdefault((node, position), Reference(node.dtype, position, node))
         self._on_use(Use(self, reference, context))
         return reference
@@ -199,8 +238,7 @@ class Draft:
         return load(self._buffer(node), position)
 
     def _buffer(self, node: Node) -> Buffer:
-        is_known = is_constant(node) or isinstance(node.op, MissingWeight)
-        return self._buffers.setdefault(node, Buffer(f"in{len(self._buffers)}", node.dtype, node.size, is_known))
+        return self._buffers.setdefault(node, Buffer(f"in{len(self._buffers)}", node.dtype, node.size, is_weight(node)))
 
 
 def _guarded(context: Context) -> Context:

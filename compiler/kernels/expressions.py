@@ -81,7 +81,7 @@ class Literal(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Call(Expr):
-    """One of `ops.FUNCTIONS`, or "cast"."""
+    """One of `ops.FUNCTIONS`, "cast", or "from_bits", which reads an unsigned integer as a float of its size."""
 
     function: str
 

@@ -12,12 +12,24 @@ from foldwise.compiler.ops import Attention, Conv, Matmul
 
 
 @dataclass(frozen=True)
+class QuantisedMatrices:
+    """A `[batch, depth, columns]` operand whose columns are rows of the constant `[matrices, columns, row_bytes]`."""
+
+    format: str
+    blocks: Buffer
+    matrix: Index
+    """The one that each value of `Loop("batch", ...)` has."""
+
+
+@dataclass(frozen=True)
 class Operand:
     """A tensor of `shape` whose element at the row-major position `loop` is `value`."""
 
     shape: Shape
     loop: Loop
     value: Expr
+    quantised: QuantisedMatrices | None = None
+    """What `value` decodes, for a schedule that can do better than one element at a time."""
 
     def at(self, *index: Index) -> Expr:
         return self.value.substitute({self.loop: ravel(index, self.shape)})
@@ -73,10 +85,19 @@ class Kernel:
 
     @property
     def reads(self) -> list[Buffer]:
-        values = [*(operand.value for operand in self.operands), self.value]
-        loaded = [load.buffer for value in values for load in value.loads()]
-        sources = [digit.source for value in values for index in value.indices() for digit in index.digits()]
-        return list(dict.fromkeys(loaded + [source.buffer for source in sources if isinstance(source, Lookup)]))
+        loaded = [load.buffer for value in self._values for load in value.loads()]
+        quantised = [operand.quantised.blocks for operand in self.operands if operand.quantised]
+        return list(dict.fromkeys(loaded + quantised + self.lookups))
+
+    @property
+    def lookups(self) -> list[Buffer]:
+        """The buffers that hold indices."""
+        sources = [digit.source for value in self._values for index in value.indices() for digit in index.digits()]
+        return [source.buffer for source in sources if isinstance(source, Lookup)]
+
+    @property
+    def _values(self) -> list[Expr]:
+        return [*(operand.value for operand in self.operands), self.value]
 
     @property
     def flops(self) -> int:
@@ -106,6 +127,8 @@ class Kernel:
             *shared, value = to_text(operand.value, f"t{number}_")
             yield from shared
             yield f"operand{number} {list(operand.shape)} = {value} for {operand.loop} < {operand.loop.extent}"
+            if each := operand.quantised:
+                yield f"operand{number} is matrix {each.matrix} of the {each.format} blocks {each.blocks.name}"
         if self.anchor:
             yield f"anchor {list(self.shape)} = {self.anchor!r}" + " in place" * self.in_place
         *shared, value = to_text(self.value)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from foldwise.compiler.ir import Node
 from foldwise.compiler.ir.index import flat, ravel, split_at_digits, unravel
-from foldwise.compiler.kernels.expressions import Buffer, Expr, Load, Lookup
+from foldwise.compiler.kernels.expressions import Buffer, Expr, Load
 from foldwise.compiler.kernels.kernel import Kernel, Layout, Program, Step
 from foldwise.compiler.ops import Scatter
 
@@ -39,8 +39,7 @@ def largest_load(value: Expr) -> Load | None:
 
 def _read_as_is(kernel: Kernel) -> list[Buffer]:
     """Indices that are looked up, and a tensor that a scatter may be able to update in place."""
-    sources = [digit.source for index in kernel.value.indices() for digit in index.digits()]
-    buffers = [source.buffer for source in sources if isinstance(source, Lookup)]
+    buffers = kernel.lookups
     if isinstance(kernel.anchor, Scatter) and (target := kernel.operands[0].whole_buffer):
         buffers.append(target)
     return buffers

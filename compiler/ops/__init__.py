@@ -29,6 +29,7 @@ from foldwise.compiler.ops.indexed import (
     stack,
     take,
 )
+from foldwise.compiler.ops.packed import Dequantize, dequantize
 from foldwise.compiler.ops.reducing import (
     Matmul,
     OverlapAdd,
@@ -82,6 +83,7 @@ __all__ = [
     "Cast",
     "Concat",
     "Conv",
+    "Dequantize",
     "Elementwise",
     "Gather",
     "Map",
@@ -111,6 +113,7 @@ __all__ = [
     "cast",
     "concat",
     "constant",
+    "dequantize",
     "dilate",
     "div",
     "flip",

@@ -4,8 +4,21 @@ import numpy as np
 
 from foldwise.compiler import ops
 from foldwise.compiler.interpreter import evaluate
-from foldwise.compiler.ir import Constant, Iota, Node, Placeholder
-from foldwise.compiler.ops import Broadcast, Cast, Concat, Elementwise, Map, Matmul, Pad, Reduce, Scatter, View
+from foldwise.compiler.ir import Constant, Iota, MissingWeight, Node, Placeholder
+from foldwise.compiler.ops import (
+    Broadcast,
+    Cast,
+    Concat,
+    Dequantize,
+    Elementwise,
+    Gather,
+    Map,
+    Matmul,
+    Pad,
+    Reduce,
+    Scatter,
+    View,
+)
 from foldwise.compiler.passes.views import base_of
 
 # Folding may make a constant this large out of smaller ones. Past it, computing beats loading.
@@ -16,8 +29,19 @@ def is_constant(node: Node) -> bool:
     return isinstance(base_of(node).op, Constant | Iota)
 
 
+def is_weight(node: Node) -> bool:
+    """Whether its value is known before any call, though perhaps not until the model is linked."""
+    return is_constant(node) or isinstance(base_of(node).op, MissingWeight)
+
+
+def is_quantised(node: Node) -> bool:
+    """Whether `node` only picks and rearranges the elements of a `dequantize`."""
+    base = base_of(node)
+    return isinstance(base_of(base.operands[0]).op if isinstance(base.op, Gather) else base.op, Dequantize)
+
+
 def fold_constants(node: Node) -> Node | None:
-    if not node.operands or not all(map(is_constant, node.operands)):
+    if not node.operands or isinstance(node.op, Dequantize) or not all(map(is_constant, node.operands)):
         return None
     largest = max(map(base_of, node.operands), key=lambda base: base.size)
     if isinstance(node.op, View):

@@ -47,6 +47,8 @@ def _fold(node: Node) -> Node:
             return _fold_broadcast(x, shape)
         case Node(Reduce(function, axes), [x]):
             return _fold_reduce(function, x, axes)
+        case Node(ops.Dequantize() as op, [x]):
+            return op(ops.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])))
         case Node(Matmul(), [a, b]):
             return as_one_batch(a, b)
     return _fold_around_axis(node)

@@ -5,9 +5,10 @@ from foldwise.compiler.errors import ShapeError
 from foldwise.compiler.ir import Node
 from foldwise.compiler.nn import activations
 from foldwise.compiler.nn.precision import widen
-from foldwise.frontends.ggml.operands import divides, dtype_of, like, require, rows, tiled
+from foldwise.frontends.ggml.operands import divides, like, require, rows, tiled
 from foldwise.frontends.ggml.operation import in_place, operation
 from foldwise.frontends.ggml.tensor import Tensor
+from foldwise.frontends.ggml.types import dtype_of
 
 
 def _combined(function: str, a: Tensor, b: Tensor) -> Node:

@@ -11,9 +11,10 @@ from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.nn import convolution, transposed_convolution
 from foldwise.compiler.ops import Window
-from foldwise.frontends.ggml.operands import dtype_of, floats, has_rank, ne_of, require, require_at_least, with_rank
+from foldwise.frontends.ggml.operands import floats, has_rank, ne_of, require, require_at_least, with_rank
 from foldwise.frontends.ggml.operation import operation
 from foldwise.frontends.ggml.tensor import Tensor
+from foldwise.frontends.ggml.types import dtype_of
 from foldwise.frontends.ggml.windows import Padding, axis_name, images, sliding, windows_of, with_batch_of
 
 T = TypeVar("T")

@@ -9,14 +9,21 @@ from numpy.typing import ArrayLike
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError, ShapeError
 from foldwise.compiler.ir import DType, Shape
-from foldwise.frontends.ggml.operands import dtype_of
+from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml.operation import operation
-from foldwise.frontends.ggml.tensor import Tensor, layout_of, persistent
+from foldwise.frontends.ggml.tensor import Tensor, layout_of, persistent, quantised
+from foldwise.frontends.ggml.types import block_of, dtype_of
 
 
 @operation
 def input(name: str, ne: Sequence[int], type: str = "f32") -> Tensor:
-    """A tensor that is given at each call, as an array whose shape is `ne` reversed."""
+    """A tensor that is given at each call, as an array whose shape is `ne` reversed.
+
+    The array of a quantised tensor is `uint8`, and its last axis counts the bytes of a row.
+    """
+    if type in FORMATS:
+        width, *others = ne or (1,)
+        return quantised(ops.input(name, shape_of((row_size(type, width), *others)), DType.u8), type, name)
     return Tensor(ops.input(name, shape_of(ne), dtype_of(type)), name)
 
 
@@ -33,7 +40,12 @@ def new_tensor(type: str, ne: Sequence[int]) -> Tensor:
 
 
 def constant(array: ArrayLike, type: str | None = None, name: str = "") -> Tensor:
-    """A weight, whose `ne` is the array's shape reversed. Unless `type` says otherwise, f64 is stored as f32."""
+    """A weight, whose `ne` is the array's shape reversed. Unless `type` says otherwise, f64 is stored as f32.
+
+    With a quantised `type`, the array is `uint8` and holds ggml's blocks, a row of them along its last axis.
+    """
+    if type is not None and type in FORMATS:
+        return quantised(ops.constant(array, name=name), type, name)
     node = ops.constant(array, None if type is None else dtype_of(type), name)
     if type is None and node.dtype is DType.f64:
         node = ops.constant(array, DType.f32, name)
@@ -61,12 +73,16 @@ def nelements(a: Tensor) -> int:
 
 
 def element_size(a: Tensor) -> int:
-    return row_size(a.type, 1)
+    """The bytes of an element, or of a quantised block."""
+    return block_of(a.type)[1]
 
 
 def row_size(type: str, ne: int) -> int:
     """The bytes that `ne` elements take."""
-    return dtype_of(type).itemsize * ne
+    size, nbytes = block_of(type)
+    if ne % size:
+        raise ShapeError(f"a row of {type} needs a multiple of {size} elements (ne[0]), but found {ne}")
+    return ne // size * nbytes
 
 
 def is_contiguous(a: Tensor) -> bool:

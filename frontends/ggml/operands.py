@@ -4,18 +4,10 @@ import math
 from collections.abc import Sequence
 
 from foldwise.compiler import ops
-from foldwise.compiler.errors import ArgumentError, ShapeError, UnsupportedError
-from foldwise.compiler.ir import DType, Node
+from foldwise.compiler.errors import ArgumentError, ShapeError
+from foldwise.compiler.ir import Node
 from foldwise.compiler.nn.precision import widen
 from foldwise.frontends.ggml.tensor import Tensor
-
-TYPES = ("f32", "f16", "bf16", "f64", "i8", "i16", "i32", "i64")
-
-
-def dtype_of(type: str) -> DType:
-    if type not in TYPES:
-        raise UnsupportedError(f"the type {type!r} is not supported; the types are {', '.join(TYPES)}")
-    return DType[type]
 
 
 def shown(role: str, a: Tensor) -> str:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from foldwise.compiler import ir
+from foldwise.compiler import ir, ops
+from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.ir import Node, Shape
 from foldwise.frontends.ggml.layout import Layout
+from foldwise.frontends.ggml.types import block_of
 
 
 class PerAxis(tuple[int, ...]):
@@ -30,6 +32,8 @@ class Memory:
         self.initial = self.value = value
         self.is_state = False  # not told by `initial`: a copy of a state starts from the state's node too
         self.writers: list[Tensor] = []
+        self.format = ""
+        """That of quantised memory. Its `value` is the decoded f32, and its layouts count decoded elements."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +85,13 @@ class Tensor(ir.Tensor):
     @property
     def nb(self) -> tuple[int, ...]:
         """Strides in bytes."""
-        itemsize = self._node.dtype.itemsize
-        beyond, *nb = (stride * itemsize for stride in self._layout.at_least(len(self.shape) + 1).strides)
+        size, nbytes = block_of(self.type)
+        beyond, *nb = (-(-stride // size) * nbytes for stride in self._layout.at_least(len(self.shape) + 1).strides)
         return PerAxis(reversed(nb), beyond)
 
     @property
     def type(self) -> str:
-        return self._node.dtype.name
+        return self._memory.format or self._node.dtype.name
 
     def updates(self) -> Mapping[Node, Node]:
         return state_updates([self])
@@ -114,7 +118,15 @@ def call_of(a: Tensor) -> Call | None:
 def unwritten(leaf: Tensor) -> Tensor:
     """`leaf` in memory of its own, as it was before any write."""
     fresh = Tensor(leaf._memory.initial, leaf.name)
+    fresh._memory.format = leaf._memory.format
     return persistent(fresh) if leaf._memory.is_state else fresh
+
+
+def quantised(blocks: Node, type: str, name: str = "") -> Tensor:
+    """The tensor whose rows are the rows of bytes `blocks`."""
+    tensor = Tensor(ops.dequantize(blocks, type), name)
+    tensor._memory.format = type
+    return tensor
 
 
 def persistent(leaf: Tensor) -> Tensor:
@@ -132,6 +144,8 @@ def alias(a: Tensor, layout: Layout, node: Node) -> Tensor:
 
 def rewritten(a: Tensor, root: Node) -> Tensor:
     """Replace all that the memory of `a` holds. Gives a view like `a`, as ggml's writes do."""
+    if a._memory.format:
+        raise UnsupportedError(f"writing to a quantised tensor is not supported, but found {a}")
     a._memory.value = root
     result = alias(a, a._layout, a.node)
     a._memory.writers.append(result)

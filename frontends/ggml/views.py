@@ -7,10 +7,11 @@ from dataclasses import replace
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError, ShapeError, UnsupportedError
 from foldwise.frontends.ggml.layout import Layout
-from foldwise.frontends.ggml.leaves import element_size, nelements, shape_of
-from foldwise.frontends.ggml.operands import at_least, dtype_of, require, shown, with_rank
+from foldwise.frontends.ggml.leaves import nelements, shape_of
+from foldwise.frontends.ggml.operands import at_least, require, shown, with_rank
 from foldwise.frontends.ggml.operation import in_place, operation
 from foldwise.frontends.ggml.tensor import Tensor, alias, layout_of, root_of
+from foldwise.frontends.ggml.types import block_of, dtype_of
 
 
 @operation
@@ -100,7 +101,7 @@ def view_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int, nb1: int, nb2: in
 
 def strided(a: Tensor, ne: Sequence[int], nb: Sequence[int], offset: int) -> Layout:
     """From strides and an offset in bytes to a layout that starts where `a` does."""
-    itemsize = element_size(a)
+    block, itemsize = block_of(a.type)
     if len(nb) not in (len(ne), len(ne) - 1):
         raise ShapeError(f"ne={ne} needs a stride for each axis, or for each but the first, but found nb={nb}")
     nb = (itemsize, *nb) if len(nb) < len(ne) else nb
@@ -108,21 +109,26 @@ def strided(a: Tensor, ne: Sequence[int], nb: Sequence[int], offset: int) -> Lay
         raise ArgumentError(f"strides and offset cannot be negative, but found nb={nb} and offset={offset}")
     if any(amount % itemsize for amount in (offset, *(step for size, step in zip(ne, nb, strict=True) if size > 1))):
         raise UnsupportedError(
-            f"strides and offset must be whole {a.type} elements of {itemsize} bytes, "
+            f"strides and offset must be whole {a.type} {'blocks' if block > 1 else 'elements'} of {itemsize} bytes, "
             f"but found nb={nb} and offset={offset}",
             hint="they count bytes, not elements",
         )
-    return Layout(shape_of(ne), tuple(step // itemsize for step in reversed(nb)), offset // itemsize)
+    strides = [step // itemsize * block for step in nb]
+    if block > 1:
+        if itemsize not in nb:
+            raise UnsupportedError(f"a view of {a.type} needs an axis along its blocks, but found nb={nb}")
+        strides[list(nb).index(itemsize)] = 1
+    return Layout(shape_of(ne), tuple(reversed(strides)), offset // itemsize * block)
 
 
 def placed(a: Tensor, layout: Layout) -> Layout:
     """`layout`, which starts where `a` does, as a layout of the whole memory, inside which it must lie."""
-    start, itemsize = layout_of(a).offset, element_size(a)
+    start, (block, itemsize) = layout_of(a).offset, block_of(a.type)
     room, end = root_of(a).size - start, layout.offset + layout.span
     if end > room:
         raise ShapeError(
-            f"a view of ne={layout.shape[::-1]} ends at byte {end * itemsize}, "
-            f"but {shown('a', a)}, and its memory ends at byte {room * itemsize}"
+            f"a view of ne={layout.shape[::-1]} ends at byte {end * itemsize // block}, "
+            f"but {shown('a', a)}, and its memory ends at byte {room * itemsize // block}"
         )
     return replace(layout, offset=start + layout.offset)
 

@@ -1,0 +1,20 @@
+"""ggml's element types, by name. A quantised type stores blocks of elements; any other, blocks of one."""
+
+from foldwise.compiler.errors import UnsupportedError
+from foldwise.compiler.ir import DType
+from foldwise.compiler.ops.blocks import FORMATS
+
+TYPES = ("f32", "f16", "bf16", "f64", "i8", "i16", "i32", "i64")
+
+
+def dtype_of(type: str) -> DType:
+    if type in FORMATS:
+        raise UnsupportedError(f"only a constant or an input can have the quantised type {type!r}")
+    if type not in TYPES:
+        raise UnsupportedError(f"the type {type!r} is not supported; the types are {', '.join([*TYPES, *FORMATS])}")
+    return DType[type]
+
+
+def block_of(type: str) -> tuple[int, int]:
+    """The elements and the bytes of one block."""
+    return (FORMATS[type].size, FORMATS[type].nbytes) if type in FORMATS else (1, dtype_of(type).itemsize)

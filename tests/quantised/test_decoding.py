@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+import foldwise as fw
+from foldwise.compiler import text
+from foldwise.compiler.ops.blocks import FORMATS
+from foldwise.frontends import ggml
+from tests.quantised.blocks import any_bytes, decoded, weights
+
+
+@pytest.mark.parametrize("type", FORMATS)
+def test_any_bytes_decode_exactly_as_the_gguf_package_does(type, compiled_target):
+    blocks, rows = any_bytes(type, (40, 768)), np.arange(40, dtype=np.int32)[::-1]
+    table = ggml.constant(blocks, type)
+    outputs = [ggml.cast(table, "f32"), ggml.get_rows(table, ggml.input("rows", (40,), "i32"))]
+    whole, picked = fw.compile(outputs, compiled_target)(rows)
+    np.testing.assert_array_equal(whole, decoded(blocks, type))
+    np.testing.assert_array_equal(picked, decoded(blocks, type)[rows])
+
+
+def test_every_exponent_of_mxfp4(compiled_target):
+    blocks = any_bytes("mxfp4", (256, 32))
+    blocks[:, 0] = range(256)
+    model = fw.compile(ggml.cast(ggml.input("x", (32, 256), "mxfp4"), "f32"), compiled_target)
+    np.testing.assert_array_equal(model(blocks), decoded(blocks, "mxfp4"))
+
+
+def test_sizes_and_views_count_as_in_ggml(target):
+    blocks = weights("q4_0", (3, 4, 96))
+    a = ggml.constant(blocks, "q4_0")
+    assert (a.type, a.ne, a.nb, ggml.row_size("q4_0", 96)) == ("q4_0", (96, 4, 3), (18, 54, 216), 54)
+    part = ggml.view_3d(a, 64, 2, 3, 2 * a.nb[1], a.nb[2], 18)
+    assert (part.type, part.nb) == ("q4_0", (18, 108, 216))
+    np.testing.assert_array_equal(fw.compile(ggml.cast(part, "f32"), target)(), decoded(blocks, "q4_0")[:, ::2, 32:])
+
+
+def test_rank_six_and_ir_text(tmp_path):
+    blocks = weights("q5_1", (2, 3, 2, 3, 2, 32))
+    fw.save_ir(ggml.neg(ggml.constant(blocks, "q5_1", "w")), tmp_path / "q.fwir", after="fold-dims")
+    assert max(node.rank for node in text.load(tmp_path / "q.fwir")) <= 4
+    np.testing.assert_array_equal(fw.compile(tmp_path / "q.fwir")(), -decoded(blocks, "q5_1"))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: ggml.constant(np.zeros((2, 66), np.uint8), "iq2_xxs"), "'iq2_xxs' is not supported"),
+        (lambda: ggml.constant(np.zeros((2, 35), np.uint8), "q8_0"), "whole 34-byte blocks"),
+        (lambda: ggml.constant(np.zeros((2, 34), np.float32), "q8_0"), "needs u8 rows"),
+        (lambda: ggml.input("x", (48, 2), "q8_0"), "multiple of 32"),
+        (lambda: ggml.state("x", (32, 2), "q8_0"), "only a constant or an input"),
+        (lambda: ggml.cpy(ggml.input("x", (32,)), ggml.input("y", (32,), "q8_0")), "writing to a quantised"),
+        (lambda: ggml.view_1d(ggml.input("y", (64,), "q8_0"), 32, 2), "blocks of 34 bytes"),
+    ],
+)
+def test_refusals(build, message):
+    with pytest.raises(fw.Error, match=message):
+        build()
