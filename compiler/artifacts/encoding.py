@@ -12,7 +12,7 @@ from foldwise.compiler.kernels.compiled import Phase
 from foldwise.compiler.kernels.executable import Executable, KernelInfo, Launch
 from foldwise.compiler.kernels.memory import Place
 
-ABI = 1
+ABI = 2
 """Raise it whenever saved code would no longer run: with any change to this encoding of an executable, to the way a
 runtime calls its code, or to the pinned TVM. Files of another ABI are recompiled from their IR."""
 

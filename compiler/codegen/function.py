@@ -82,9 +82,11 @@ class Function:
         self._declare(buffer, tirx.address_of(self.read(whole, start)))
         return buffer
 
-    def alias(self, buffer: Buffer, address: Term) -> None:
-        """`buffer` is at the `address` that an integer parameter holds."""
-        self._declare(buffer, tirx.reinterpret(_pointer_type(buffer), address))
+    def word(self, address: Term) -> Term:
+        """The i64 at an `address`, which is itself an i64."""
+        declared = tirx.decl_buffer((1,), "int64", "word", data_alignment=8, layout=None)
+        self.add(tirx.DeclBuffer(declared, data=tirx.reinterpret(ir.PointerType(ir.PrimType("int64")), address)))
+        return tirx.BufferLoad(declared, [0])
 
     def read(self, buffer: Buffer, index: Term) -> Term:
         """The element as it is stored."""

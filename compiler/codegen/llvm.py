@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,9 @@ import tvm
 from tvm import ir, tirx
 
 from foldwise.compiler.codegen.function import Function
-from foldwise.compiler.codegen.terms import Term, i64
-from foldwise.compiler.ir import DType
-from foldwise.compiler.kernels.compiled import Phase
-from foldwise.compiler.kernels.expressions import Buffer
+from foldwise.compiler.codegen.terms import Term
 
-_TABLE = Buffer("table", DType.i64, 2**31)
-_BASES = Buffer("bases", DType.i64, 2**31)
+_FFI_PARAMETERS = {"handle": "int64", "arguments": "int64", "count": "int32", "result": "int64"}
 
 
 def llvm_target(architecture: str, cpu: str) -> Any:
@@ -50,44 +46,23 @@ def c_function(symbol: str, function: Function, parameters: Sequence[Term]) -> A
     return code.with_attr({"global_symbol": symbol, "tirx.noalias": True})
 
 
-def entry_point(phases: Sequence[Phase], target: Any) -> dict[str, Any]:
-    """`run(table, bases, first, last)`, which runs those launches of the table that `runtime.cpu` describes."""
-    function, parameters = Function(), [tirx.Var(name, "int64") for name in ("table", "bases", "first", "last")]
-    table, bases, first, last = parameters
-    function.alias(_TABLE, table)
-    with function.span(first, last, "launch") as launch:
-        record = function.bind(function.read(_TABLE, launch))
-        workers = function.bind(function.read(_TABLE, record + 1))
-        with function.when(workers > 1), function.loop(workers, "worker", tirx.ForKind.PARALLEL) as worker:
-            function.evaluate(tirx.call_extern("int32", "dispatch", table, bases, record, worker))
-        with function.otherwise():
-            function.evaluate(tirx.call_extern("int32", "dispatch", table, bases, record, i64(0)))
-    attributes = {"global_symbol": "run", "target": target, "tirx.is_entry_func": True}
-    module = tvm.IRModule({"run": tirx.PrimFunc(parameters, function.body()).with_attr(attributes)})
-    for lower in (tirx.transform.MakePackedAPI(), tirx.transform.LowerTVMBuiltin(), tirx.transform.LowerIntrin()):
-        module = lower(module)
-    return {"run": module["run"], "dispatch": _dispatch(phases)}
+def exported(name: str, count: int, write: Callable[..., None]) -> dict[str, Any]:
+    """A function of `count` integers, in tvm-ffi's calling convention. `write(function, *integers)` writes its body."""
+    function, symbol = Function(), f"__tvm_ffi_{name}"
+    parameters = [tirx.Var(*each) for each in _FFI_PARAMETERS.items()]
+    # Each argument is a word for its tag, and then one for its value.
+    write(function, *(function.bind(function.word(parameters[1] + 16 * number + 8)) for number in range(count)))
+    return {symbol: c_function(symbol, function, parameters)}
 
 
-def _dispatch(phases: Sequence[Phase]) -> Any:
-    function, parameters = Function(), [tirx.Var(name, "int64") for name in ("table", "bases", "record", "worker")]
-    table, bases, record, worker = parameters
-    function.alias(_TABLE, table)
-    function.alias(_BASES, bases)
+def launchable(symbol: str, function: Function, worker: Term) -> dict[str, Any]:
+    """A phase: `symbol(places, bases, worker)` finds its buffers as `runtime.cpu` describes, and runs `function`."""
 
-    def pointer(number: int) -> Term:
-        base, offset = (function.read(_TABLE, record + 2 + 2 * number + field) for field in (0, 1))
-        return tirx.reinterpret("handle", function.read(_BASES, base) + offset)
+    def launch(caller: Function, places: Term, bases: Term, number: Term) -> None:
+        def pointer(buffer: int) -> Term:
+            base, offset = (caller.word(places + 8 * (2 * buffer + field)) for field in (0, 1))
+            return tirx.reinterpret("handle", caller.word(bases + 8 * base) + offset)
 
-    def choose(low: int, high: int) -> None:
-        if high - low == 1:
-            pointers = map(pointer, range(len(phases[low].buffers)))
-            function.evaluate(tirx.call_extern("int32", phases[low].symbol, *pointers, worker))
-            return
-        with function.when(function.read(_TABLE, record) < (low + high) // 2):
-            choose(low, (low + high) // 2)
-        with function.otherwise():
-            choose((low + high) // 2, high)
+        caller.evaluate(tirx.call_extern("int32", symbol, *map(pointer, range(len(function.pointers))), number))
 
-    choose(0, len(phases))
-    return c_function("dispatch", function, parameters)
+    return {symbol: c_function(symbol, function, [worker]), **exported(symbol, 3, launch)}

@@ -1,28 +1,50 @@
 """Runs an executable on the CPU, with one call into native code.
 
-The entry point reads its launches from a table of integers. `table[n]` is where launch `n`'s record starts, and a
-record is the phase's number, its count of workers, and for each argument a number in `bases` and a byte offset.
-`bases` holds the addresses of the arena, the weights, the inputs, the states and the outputs.
+The runner reads its launches from a table of integers. `table[n]` is where launch `n`'s record starts, and a record
+is the phase's function, its count of workers, and for each buffer a place: a number in `bases` and a byte offset.
 """
 
 import ctypes
 import itertools
 import time
-from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import tvm_ffi_orcjit
 
 from foldwise.compiler.ir import Array
 from foldwise.compiler.kernels.executable import Executable
 from foldwise.compiler.kernels.memory import allocate
 from foldwise.compiler.runtime.executor import Executor
 from foldwise.compiler.runtime.outputs import output_maker
-from foldwise.compiler.runtime.threads import call_with_pool
+from foldwise.compiler.runtime.team import Runner, load_code, runner_of
+
+
+class Record(NamedTuple):
+    function: Any
+    workers: int
+    places: Sequence[tuple[int, int]]
+
+
+class Table:
+    def __init__(self, runner: Runner, records: Iterable[Record]) -> None:
+        self._runner, self._records = runner, list(records)
+        words = [[each.function.__chandle__(), each.workers, *itertools.chain(*each.places)] for each in self._records]
+        starts = itertools.accumulate(map(len, words[:-1]), initial=len(words))
+        self._words = np.array([*starts, *itertools.chain(*words)], np.int64)
+        self._address, self._count = self._words.ctypes.data, len(words)
+        self._workers = max((each.workers for each in self._records), default=1)
+
+    def run(self, bases: int) -> None:
+        self._runner.run(self._workers, self._address, bases, 0, self._count)
+
+    def time(self, bases: int) -> list[float]:
+        """Run, and give the seconds that each launch took."""
+        clock = [time.perf_counter()]
+        for number in range(self._count):
+            self._runner.run(self._workers, self._address, bases, number, number + 1)
+            clock.append(time.perf_counter())
+        return [stop - start for start, stop in itertools.pairwise(clock)]
 
 
 class _Frame(NamedTuple):
@@ -30,58 +52,51 @@ class _Frame(NamedTuple):
 
     arena: Array
     bases: "ctypes.Array[ctypes.c_int64]"
+    """The addresses of the arena, the weights, the inputs, the states and the outputs."""
+    address: int
 
 
 class CpuExecutor(Executor):
     def __init__(self, executable: Executable) -> None:
-        """The last of the executable's code is its entry point."""
+        """The last of the executable's code is the runner."""
         self.executable, self.signature = executable, executable.signature
         self.kernels, self.arena_bytes = executable.kernels, executable.arena_bytes
         self._outputs = [output_maker(each) for each in self.signature.outputs.values()]
-        self._workers = max((launch.phase.workers for launch in executable.launches), default=1)
-        self._table = _launch_table(executable)
-        self._table_address = self._table.ctypes.data
+        self._table = _table_of(executable) if executable.launches else None
         self._idle_frames: list[_Frame] = []
-        if executable.launches:
-            _load_tvm_runtime()
-            self._module = tvm_ffi_orcjit.default_session().load_module(list(executable.code))
-            self._entry = self._module["run"]
 
     def run(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[Array]:
         outputs = [make() for make in self._outputs]
-        frame = self._frame([*inputs, *states, *outputs])
-        self._launch(frame, 0, len(self.executable.launches))
-        self._idle_frames.append(frame)
+        if self._table:
+            frame = self._frame([*inputs, *states, *outputs])
+            self._table.run(frame.address)
+            self._idle_frames.append(frame)
         return outputs
 
     def time_kernels(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[float]:
-        outputs = [make() for make in self._outputs]
-        frame, seconds = self._frame([*inputs, *states, *outputs]), [0.0] * len(self.kernels)
-        for number, launch in enumerate(self.executable.launches):
-            start = time.perf_counter()
-            self._launch(frame, number, number + 1)
-            seconds[launch.kernel] += time.perf_counter() - start
-        self._idle_frames.append(frame)
+        outputs, seconds = [make() for make in self._outputs], [0.0] * len(self.kernels)
+        if self._table:
+            frame = self._frame([*inputs, *states, *outputs])
+            for launch, taken in zip(self.executable.launches, self._table.time(frame.address), strict=True):
+                seconds[launch.kernel] += taken
+            self._idle_frames.append(frame)
         return seconds
 
     def _frame(self, arrays: Sequence[Array]) -> _Frame:
         try:
             frame = self._idle_frames.pop()
         except IndexError:
-            frame = _Frame(allocate(self.arena_bytes), (ctypes.c_int64 * (2 + len(arrays)))())
-            frame.bases[:2] = [frame.arena.ctypes.data, self.executable.weights.ctypes.data]
+            bases = (ctypes.c_int64 * (2 + len(arrays)))()
+            frame = _Frame(allocate(self.arena_bytes), bases, ctypes.addressof(bases))
+            bases[:2] = [frame.arena.ctypes.data, self.executable.weights.ctypes.data]
         frame.bases[2:] = [array.ctypes.data for array in arrays]
         return frame
 
-    def _launch(self, frame: _Frame, first: int, last: int) -> None:
-        if self._workers > 1:
-            call_with_pool(self._workers, self._entry, self._table_address, ctypes.addressof(frame.bases), first, last)
-        elif last > first:
-            self._entry(self._table_address, ctypes.addressof(frame.bases), first, last)
 
-
-def _launch_table(executable: Executable) -> Array:
-    signature, numbers = executable.signature, {phase: number for number, phase in enumerate(executable.phases)}
+def _table_of(executable: Executable) -> Table:
+    *kernels, runner = executable.code
+    module, signature = load_code(kernels), executable.signature
+    functions = {phase: module[phase.symbol] for phase in executable.phases}
     first = {
         "input": 2,
         "state": 2 + len(signature.inputs),
@@ -89,16 +104,9 @@ def _launch_table(executable: Executable) -> Array:
     }
     records = []
     for launch in executable.launches:
-        records.append([numbers[launch.phase], launch.phase.workers])
-        for region, at in launch.arguments:
-            records[-1] += (first[region] + at, 0) if region in first else (("arena", "weights").index(region), at)
-    starts = itertools.accumulate(map(len, records[:-1]), initial=len(records))
-    return np.array([*starts, *itertools.chain(*records)], np.int64)
-
-
-@cache
-def _load_tvm_runtime() -> None:
-    """The thread pool is in TVM's runtime library. `import tvm` would load the compiler too."""
-    spec = find_spec("tvm")
-    assert spec and spec.origin
-    ctypes.CDLL(str(next(Path(spec.origin).parent.glob("lib/libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
+        places = [
+            (first[region] + at, 0) if region in first else (("arena", "weights").index(region), at)
+            for region, at in launch.arguments
+        ]
+        records.append(Record(functions[launch.phase], launch.phase.workers, places))
+    return Table(runner_of(runner), records)

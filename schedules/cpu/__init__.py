@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from foldwise.compiler.cache import cached, digest
+from foldwise.compiler.cache import cached
 from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.kernels import Kernel
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
@@ -40,15 +40,16 @@ class CpuBackend(Backend):
 
         return list_kernel(kernel, self.machine, knobs, stage)
 
-    def complete(self, executable: Executable) -> Executable:
+    def runner(self) -> bytes:
         def generate() -> bytes:
-            from foldwise.schedules.cpu.generate import compile_entry_point
+            from foldwise.schedules.cpu.generate import compile_runner
 
-            return compile_entry_point(executable.phases, self.machine)
+            return compile_runner(self.machine)
 
-        if not executable.launches:
-            return executable
-        return replace(executable, code=[*executable.code, cached(digest(str(self), executable.phases), generate)])
+        return cached(f"runner for {self.machine.isa.name}", generate)
+
+    def complete(self, executable: Executable) -> Executable:
+        return replace(executable, code=[*executable.code, self.runner()]) if executable.launches else executable
 
     def load(self, executable: Executable) -> Executor:
         isa = self.machine.isa

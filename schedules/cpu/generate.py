@@ -1,13 +1,14 @@
 """Schedules a kernel and has TVM turn it into machine code."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
 
 from foldwise.compiler.codegen import llvm
+from foldwise.compiler.codegen.runner import runner
 from foldwise.compiler.kernels import Kernel
-from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs, Phase
+from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
 from foldwise.schedules.backend import Listing
 from foldwise.schedules.cpu.machine import Machine
 from foldwise.schedules.cpu.plan import CpuPlan
@@ -17,7 +18,7 @@ from foldwise.schedules.plan import write_schedule
 
 def compile_kernel(kernel: Kernel, machine: Machine, symbol: str, knobs: Knobs) -> CompiledKernel:
     plan = write_schedule(CpuPlan(kernel, machine, symbol, knobs), RULES)
-    return plan.compiled(llvm.object_code(llvm.build(plan.functions, _target(machine))))
+    return plan.compiled(compile_functions(plan.functions, machine))
 
 
 def outline_kernel(kernel: Kernel, machine: Machine, symbol: str, knobs: Knobs) -> CompiledKernel:
@@ -32,9 +33,12 @@ def list_kernel(kernel: Kernel, machine: Machine, knobs: Knobs, stage: Listing) 
     return llvm.assembly(module) if stage == "asm" else str(module.inspect_source("ll"))
 
 
-def compile_entry_point(phases: Sequence[Phase], machine: Machine) -> bytes:
-    target = _target(machine)
-    return llvm.object_code(llvm.build(llvm.entry_point(phases, target), target))
+def compile_runner(machine: Machine) -> bytes:
+    return compile_functions(runner(machine.isa.architecture), machine)
+
+
+def compile_functions(functions: Mapping[str, Any], machine: Machine) -> bytes:
+    return llvm.object_code(llvm.build(functions, _target(machine)))
 
 
 def _target(machine: Machine) -> Any:

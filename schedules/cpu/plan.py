@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from foldwise.compiler.codegen.function import Function
-from foldwise.compiler.codegen.llvm import c_function
+from foldwise.compiler.codegen.llvm import launchable
 from foldwise.compiler.codegen.terms import Term, i64, quotient, remainder
 from foldwise.compiler.ir import DType
 from foldwise.compiler.kernels.compiled import Knobs, Phase
@@ -66,7 +66,7 @@ class CpuPlan(Plan):
         function, team = Function(), Team(workers, tirx.Var("worker", "int64"))
         yield VectorScope(function, self.isa), team
         symbol = f"{self.symbol}_{len(self.phases)}"
-        self.functions[symbol] = c_function(symbol, function, [team.worker])
+        self.functions |= launchable(symbol, function, team.worker)
         self.phases.append(Phase(symbol, workers, tuple(function.pointers)))
 
     def scratch(self, scope: VectorScope, team: Team, dtype: DType, size: int) -> Buffer:

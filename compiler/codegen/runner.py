@@ -1,0 +1,152 @@
+"""The native code that runs a table of launches on a team of threads. `runtime.cpu` and `runtime.team` drive it.
+
+The caller offers each worker's share of a launch to one helper thread, does the first share, and then takes back any
+that has not been accepted. So a helper that is asleep, descheduled or lost in a fork delays nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import tirx
+
+from foldwise.compiler.codegen.function import Function, Variable
+from foldwise.compiler.codegen.llvm import exported
+from foldwise.compiler.codegen.terms import Term, equal, i64
+from foldwise.compiler.ir import DType
+from foldwise.compiler.runtime.team import MAILBOX_BYTES, Field
+
+_IDLE, _OFFERED, _TAKEN, _ASLEEP = range(4)
+_SPINS_BEFORE_YIELDING = 500
+_SPINS_BEFORE_SLEEPING = 5000  # about 2 ms, which bridges the gap between two tokens
+_FFI_INTEGER = 1
+
+_PAUSES = {"x86_64": "pause", "aarch64": "yield"}
+_ATOMICS = """
+define i64 @load_acquire(i64 %address) {
+  %word = inttoptr i64 %address to ptr
+  %value = load atomic i64, ptr %word acquire, align 8
+  ret i64 %value
+}
+define i32 @store_release(i64 %address, i64 %value) {
+  %word = inttoptr i64 %address to ptr
+  store atomic i64 %value, ptr %word release, align 8
+  ret i32 0
+}
+define i64 @compare_exchange(i64 %address, i64 %expected, i64 %value) {
+  %word = inttoptr i64 %address to ptr
+  %outcome = cmpxchg ptr %word, i64 %expected, i64 %value acq_rel acquire
+  %found = extractvalue { i64, i1 } %outcome, 0
+  ret i64 %found
+}
+define i32 @spin_hint() {
+  call void asm sideeffect "PAUSE", ""()
+  ret i32 0
+}
+"""
+
+
+def runner(architecture: str) -> dict[str, Any]:
+    """`run(table, bases, first, last, mailboxes)`, and `serve(mailbox, worker)`, which never returns."""
+    atomics = _ATOMICS.replace("PAUSE", _PAUSES[architecture])
+
+    def run(function: Function, *arguments: Term) -> None:
+        function.add(tirx.AttrStmt(0, "pragma_import_llvm", atomics, tirx.Evaluate(0)))
+        _run(function, *arguments)
+
+    return exported("run", 5, run) | exported("serve", 2, _serve)
+
+
+def _run(function: Function, table: Term, bases: Term, first: Term, last: Term, mailboxes: Term) -> None:
+    with function.span(first, last, "launch") as launch:
+        record = function.bind(table + 8 * function.word(table + 8 * launch))
+        workers = function.bind(function.word(record + 8))
+        with function.span(1, workers, "worker") as worker:
+            _Mailbox(function, mailboxes + (worker - 1) * MAILBOX_BYTES).offer(record, bases)
+        _work(function, record, bases, i64(0))
+        with function.span(1, workers, "worker") as worker:
+            mailbox = _Mailbox(function, mailboxes + (worker - 1) * MAILBOX_BYTES)
+            mailbox.work_if_offered(worker)
+            with mailbox.spinning_while(_TAKEN):
+                pass
+
+
+def _serve(function: Function, address: Term, worker: Term) -> None:
+    mailbox = _Mailbox(function, address)
+    with function.repeat_while(worker > 0):
+        with mailbox.spinning_while(_IDLE) as spins, function.when(spins.get() > _SPINS_BEFORE_SLEEPING):
+            mailbox.sleep()
+            spins.set(i64(0))  # the offer that woke it may have been taken back, but more are on their way
+        mailbox.work_if_offered(worker)
+        with mailbox.spinning_while(_TAKEN):
+            pass
+
+
+def _work(function: Function, record: Term, bases: Term, worker: Term) -> None:
+    """The arguments are tvm-ffi's pairs of a tag and a value. The last pair is for the result."""
+    words = [_FFI_INTEGER, record + 16, _FFI_INTEGER, bases, _FFI_INTEGER, worker, 0, 0]
+    tagged = function.local("tagged", DType.i64, len(words))
+    for position, word in enumerate(words):
+        function.write(tagged, i64(position), i64(word))
+    arguments, result = (tirx.address_of(function.read(tagged, i64(position))) for position in (0, len(words) - 2))
+    function.evaluate(_call("TVMFFIFunctionCall", function.word(record), arguments, tirx.const(3, "int32"), result))
+
+
+class _Mailbox:
+    def __init__(self, function: Function, address: Term) -> None:
+        self._function, self._address = function, function.bind(address)
+
+    def offer(self, record: Term, bases: Term) -> None:
+        self._set(Field.RECORD, record)
+        self._set(Field.BASES, bases)
+        with self._function.when(tirx.Not(self._changes(_IDLE, _OFFERED))), self._locked():
+            self._set(Field.STATE, _OFFERED)
+            self._function.evaluate(_call("pthread_cond_signal", self._at(Field.CONDITION)))
+
+    def work_if_offered(self, worker: Term) -> None:
+        with self._function.when(self._is(_OFFERED)), self._function.when(self._changes(_OFFERED, _TAKEN)):
+            record, bases = (self._function.bind(self._get(field)) for field in (Field.RECORD, Field.BASES))
+            _work(self._function, record, bases, worker)
+            self._set(Field.STATE, _IDLE)
+
+    def sleep(self) -> None:
+        function = self._function
+        with self._locked(), function.when(self._changes(_IDLE, _ASLEEP)), function.repeat_while(self._is(_ASLEEP)):
+            function.evaluate(_call("pthread_cond_wait", self._at(Field.CONDITION), self._at(Field.MUTEX)))
+
+    @contextmanager
+    def spinning_while(self, state: int) -> Iterator[Variable]:
+        function = self._function
+        spins = function.variable(i64(0))
+        with function.repeat_while(self._is(state)):
+            spins.set(spins.get() + 1)
+            with function.when(spins.get() < _SPINS_BEFORE_YIELDING):
+                function.evaluate(_call("spin_hint"))
+            with function.otherwise():
+                function.evaluate(_call("sched_yield"))
+            yield spins
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._function.evaluate(_call("pthread_mutex_lock", self._at(Field.MUTEX)))
+        yield
+        self._function.evaluate(_call("pthread_mutex_unlock", self._at(Field.MUTEX)))
+
+    def _is(self, state: int) -> Term:
+        return equal(self._get(Field.STATE), state)
+
+    def _changes(self, old: int, new: int) -> Term:
+        return equal(tirx.call_extern("int64", "compare_exchange", self._at(Field.STATE), i64(old), i64(new)), old)
+
+    def _get(self, field: Field) -> Term:
+        return tirx.call_extern("int64", "load_acquire", self._at(field))
+
+    def _set(self, field: Field, value: Term | int) -> None:
+        self._function.evaluate(_call("store_release", self._at(field), i64(value)))
+
+    def _at(self, field: Field) -> Term:
+        return self._address + int(field)
+
+
+def _call(name: str, *arguments: Term) -> Term:
+    return tirx.call_extern("int32", name, *arguments)

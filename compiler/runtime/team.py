@@ -1,0 +1,82 @@
+"""The threads that help a call. `codegen.runner` is their code.
+
+TVM's own pool is not used: it ignores the process's affinity, and hangs the child of a fork.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import tvm_ffi_orcjit
+
+MOST_THREADS = 1024
+MAILBOX_BYTES = 512
+
+
+class Field(IntEnum):
+    """Byte offsets in the mailbox through which a helper gets its work."""
+
+    STATE = 0
+    RECORD = 8
+    BASES = 16
+    MUTEX = 128
+    CONDITION = 256
+
+
+_libc = ctypes.CDLL(None)
+_libc.calloc.restype = ctypes.c_void_p
+
+
+def load_code(objects: Sequence[bytes], *, forever: bool = False) -> Any:
+    return tvm_ffi_orcjit.default_session().load_module(list(objects), keep_module_alive=forever)
+
+
+class _Team:
+    """Its threads and their mailboxes last as long as the process."""
+
+    def __init__(self) -> None:
+        memory = _libc.calloc(MOST_THREADS, MAILBOX_BYTES)
+        self.mailboxes, self.size = memory + -memory % MAILBOX_BYTES, 1
+
+    def grow(self, size: int, serve: Any) -> None:
+        for worker in range(self.size, size):
+            mailbox = self.mailboxes + (worker - 1) * MAILBOX_BYTES
+            _libc.pthread_mutex_init(ctypes.c_void_p(mailbox + Field.MUTEX), None)
+            _libc.pthread_cond_init(ctypes.c_void_p(mailbox + Field.CONDITION), None)
+            self.size += 1
+            with suppress(RuntimeError):  # the caller does the share of a thread that cannot start
+                threading.Thread(target=serve, args=(mailbox, worker), name="foldwise", daemon=True).start()
+
+
+_idle_teams: list[_Team] = []
+os.register_at_fork(after_in_child=_idle_teams.clear)
+
+
+class Runner:
+    def __init__(self, code: bytes) -> None:
+        module = load_code([code], forever=True)
+        self._run, self._serve = module["run"], module["serve"]
+
+    def run(self, workers: int, table: int, bases: int, first: int, last: int) -> None:
+        """Those launches of the table, none of which has more than `workers`. Calls that overlap each have a team."""
+        if workers == 1:
+            self._run(table, bases, first, last, 0)
+            return
+        try:
+            team = _idle_teams.pop()
+        except IndexError:
+            team = _Team()
+        try:
+            if team.size < workers:
+                team.grow(workers, self._serve)
+            self._run(table, bases, first, last, team.mailboxes)
+        finally:
+            _idle_teams.append(team)
+
+
+runner_of = cache(Runner)
