@@ -15,9 +15,10 @@ from foldwise.compiler.codegen.terms import Term
 _FFI_PARAMETERS = {"handle": "int64", "arguments": "int64", "count": "int32", "result": "int64"}
 
 
-def llvm_target(architecture: str, cpu: str) -> Any:
+def llvm_target(architecture: str, cpu: str, extensions: Sequence[str] = ()) -> Any:
     system = tvm.target.codegen.llvm_get_system_triple().partition("-")[2]
-    target = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-{system}", "mcpu": cpu, "opt-level": 2})
+    options = {"mtriple": f"{architecture}-{system}", "mcpu": cpu, "mattr": [f"+{name}" for name in extensions]}
+    target = tvm.target.Target({"kind": "llvm", "opt-level": 2, **options})
     return target.with_host(target)
 
 

@@ -1,5 +1,6 @@
 """The orders in which schedules ask for constant weights. Each is made once, when a model is loaded."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ import numpy as np
 from foldwise.compiler.ir import Array
 from foldwise.compiler.kernels import strassen
 from foldwise.compiler.kernels.winograd import transforms
+from foldwise.compiler.ops.blocks import FORMATS, BlockFormat
 
 
 @dataclass(frozen=True)
 class Packing(ABC):
     @abstractmethod
     def apply(self, weights: Array) -> Array:
-        """Rearrange `[batch, depth, columns]`. The result is then stored row-major."""
+        """Rearrange `[batch, depth, columns]`, or quantised blocks. The result is then stored row-major."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,48 @@ class StrassenPanels(Packing):
         quarters = blocks.reshape(len(blocks), 2, -1, 2, self.panels, self.width).transpose(0, 1, 3, 4, 2, 5)
         signs = np.array(strassen.RIGHT, np.float32)
         return signs @ np.ascontiguousarray(quarters, np.float32).reshape(len(blocks), 4, -1)
+
+
+@dataclass(frozen=True)
+class Interleaved(Packing):
+    """Quantised `[matrices, columns, row_bytes]` as `[matrices, panels, blocks, bytes]`, with no byte changed.
+
+    The blocks of a panel's `width` columns are shuffled together: by four bytes of quants, by one f16, or else by one
+    byte. So a vector holds the same part of neighbouring columns, and a dot product needs no sum across its lanes.
+    """
+
+    format: str
+    width: int
+    columns: int
+    depth: int
+
+    def apply(self, weights: Array) -> Array:
+        format = FORMATS[self.format]
+        blocks = weights.reshape(-1, self.columns, self.depth // format.size, format.nbytes)
+        if missing := -self.columns % self.width:
+            blocks = np.pad(blocks, [(0, 0), (0, missing), (0, 0), (0, 0)])
+        blocks = np.ascontiguousarray(blocks).reshape(-1, self.width, *blocks.shape[2:])
+        panels = np.empty((len(blocks), blocks.shape[2], format.nbytes * self.width), np.uint8)
+        start = 0
+        for unit, run in itertools.groupby(_units(format)):
+            stop, kind = start + len(list(run)), f"u{unit}"
+            target = panels[..., start * self.width : stop * self.width].view(kind)
+            target.reshape(*panels.shape[:2], -1, self.width)[...] = np.moveaxis(
+                blocks[..., start:stop].view(kind), 1, -1
+            )
+            start = stop
+        return panels
+
+
+def _units(format: BlockFormat) -> list[int]:
+    """For each byte of a block, the size of the piece that it moves in."""
+    units = np.ones(format.nbytes, int)
+    for field in format.quants.fields:
+        units[field.start :][: format.size * field.width // 8] = 4
+    for factor in (format.scale, format.offset):
+        if factor and not factor.is_exponent:
+            units[factor.start :][:2] = 2
+    return list(units.tolist())
 
 
 PACKINGS: dict[str, type[Packing]] = {kind.__name__: kind for kind in Packing.__subclasses__()}

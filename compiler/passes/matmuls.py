@@ -5,7 +5,7 @@ import math
 from foldwise.compiler import ops
 from foldwise.compiler.ir import Node
 from foldwise.compiler.ops import Matmul
-from foldwise.compiler.passes.constants import is_weight
+from foldwise.compiler.passes.constants import is_quantised, is_weight
 from foldwise.compiler.passes.views import rearrange
 
 
@@ -33,6 +33,6 @@ def normalise_matmul(node: Node) -> Node | None:
     match node:
         case Node(Matmul(), [a, b]) if a.rank != 3 or a.shape[0] != b.shape[0]:
             return as_one_batch(a, b)
-        case Node(Matmul() as matmul, [a, b]) if is_weight(a) and not is_weight(b):
+        case Node(Matmul() as matmul, [a, b]) if is_weight(a) and not (is_weight(b) or is_quantised(b)):
             return ops.matrix_transpose(matmul(*swapped(a, b)))
     return None

@@ -10,10 +10,9 @@ from foldwise.compiler.kernels.expressions import Call, Expr, Literal, Load, Red
 from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.ops import Attention
-from foldwise.schedules.cpu.matmul import part
-from foldwise.schedules.cpu.plan import CpuPlan
+from foldwise.schedules.cpu.plan import CpuPlan, Span, part
 from foldwise.schedules.cpu.staging import emit_panels, finishing_along_rows, runs_along_last_axis, stage
-from foldwise.schedules.cpu.tiles import Product, Span, Tile, emit_tiles, is_tileable, odd_lines, tiles_for
+from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, is_tileable, odd_lines, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
 
 _ZERO = Literal(DType.f32, 0.0)

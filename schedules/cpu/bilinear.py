@@ -18,8 +18,8 @@ from foldwise.compiler.kernels.contractions import Contraction
 from foldwise.compiler.kernels.expressions import Load, load
 from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.packing import Packing
-from foldwise.schedules.cpu.matmul import part, suits_tiles
-from foldwise.schedules.cpu.plan import CpuPlan
+from foldwise.schedules.cpu.matmul import suits_tiles
+from foldwise.schedules.cpu.plan import CpuPlan, part
 from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, odd_lines, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
 

@@ -42,4 +42,4 @@ def compile_functions(functions: Mapping[str, Any], machine: Machine) -> bytes:
 
 
 def _target(machine: Machine) -> Any:
-    return llvm.llvm_target(machine.isa.architecture, machine.isa.llvm_cpu)
+    return llvm.llvm_target(machine.isa.architecture, machine.isa.llvm_cpu, machine.isa.extensions)

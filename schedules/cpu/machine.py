@@ -1,7 +1,7 @@
 """What CPU schedules know of the processor that they write for."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numpy._core._multiarray_umath import __cpu_features__
 
@@ -23,21 +23,44 @@ class InstructionSet:
     unrolling: int = 4
     """Steps of a register tile in one iteration. On NEON, LLVM would pair the loads of two steps, and spill."""
 
+    extensions: tuple[str, ...] = ()
+    """As LLVM names them, beyond the baseline."""
+
+    @property
+    def has_byte_dots(self) -> bool:
+        return "avx512vnni" in self.extensions
+
+    @property
+    def has_bf16_dots(self) -> bool:
+        return "avx512bf16" in self.extensions
+
     @property
     def runs_here(self) -> bool:
         return self.architecture == host_architecture() and all(map(__cpu_features__.get, self.features))
 
 
+_AVX512 = InstructionSet(
+    "avx512",
+    "x86_64",
+    "x86-64-v4",
+    lanes=16,
+    registers=32,
+    features=("AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"),
+    models=("skylake-avx512",),
+)
+
+
+def _extended(base: InstructionSet, extension: str, models: tuple[str, ...]) -> InstructionSet:
+    features, extensions = (*base.features, extension.upper()), (*base.extensions, extension)
+    return replace(base, name=extension, features=features, models=models, extensions=extensions)
+
+
+_VNNI = _extended(_AVX512, "avx512vnni", ("cascadelake", "icelake-server"))
+
 INSTRUCTION_SETS = (
-    InstructionSet(
-        "avx512",
-        "x86_64",
-        "x86-64-v4",
-        lanes=16,
-        registers=32,
-        features=("AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"),
-        models=("skylake-avx512", "cascadelake", "icelake-server", "sapphirerapids", "znver4", "znver5"),
-    ),
+    _extended(_VNNI, "avx512bf16", ("sapphirerapids", "znver4", "znver5")),
+    _VNNI,
+    _AVX512,
     InstructionSet(
         "avx2",
         "x86_64",

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from foldwise.compiler.codegen.terms import Term, quotient
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import flat
 from foldwise.compiler.kernels.contractions import Contraction
@@ -12,7 +11,7 @@ from foldwise.compiler.kernels.packing import Panels
 from foldwise.compiler.kernels.stores import Store
 from foldwise.schedules.contractions import is_contraction, with_groups_inside
 from foldwise.schedules.cpu.nests import nest_phase
-from foldwise.schedules.cpu.plan import CpuPlan
+from foldwise.schedules.cpu.plan import CpuPlan, part
 from foldwise.schedules.cpu.staging import (
     emit_panels,
     finishing_along_rows,
@@ -20,7 +19,7 @@ from foldwise.schedules.cpu.staging import (
     stage,
     stage_padded,
 )
-from foldwise.schedules.cpu.tiles import Product, Span, Tile, emit_tiles, is_tileable, tiles_for
+from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, is_tileable, tiles_for
 
 _FEWEST_COLUMNS = 3
 _FEWEST_ROWS_TO_PACK_FOR = 3
@@ -64,13 +63,6 @@ def write_tiled(plan: CpuPlan) -> None:
                 part(tile.panels(columns), jobs.blocks, block),
             )
             emit_tiles(scope.at(batch, item), product, tiles, panels, prefetch=prefetch)
-
-
-def part(count: int, parts: int, number: Term) -> Span:
-    """One of `parts` ranges that together make `range(count)`, and differ in length by one at most."""
-    if parts == 1:
-        return 0, count
-    return quotient(number * count, parts), quotient((number + 1) * count, parts)
 
 
 @dataclass(frozen=True)

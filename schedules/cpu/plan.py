@@ -22,18 +22,22 @@ _LEAST_CYCLES_PER_WORKER = 10_000  # a few times what it costs to start one
 _JOBS_PER_WORKER = 16  # enough for one job more or less not to matter
 
 
+Span = tuple[Term | int, Term | int]
+
+
+def part(count: int, parts: int, number: Term) -> Span:
+    """One of `parts` ranges that together make `range(count)`, and differ in length by one at most."""
+    if parts == 1:
+        return 0, count
+    return quotient(number * count, parts), quotient((number + 1) * count, parts)
+
+
 @dataclass(frozen=True)
 class Team:
     """The workers of a phase. Each runs the same function, with its own number."""
 
     size: int
     worker: Term
-
-    def share(self, count: int) -> tuple[Term | int, Term | int]:
-        """The start and the end of this worker's part of `range(count)`."""
-        if self.size == 1:
-            return 0, count
-        return quotient(self.worker * count, self.size), quotient((self.worker + 1) * count, self.size)
 
     @contextmanager
     def loops(self, function: Function, counts: Sequence[int]) -> Iterator[list[Term]]:
@@ -42,7 +46,7 @@ class Team:
         while fused < len(counts) and jobs % self.size and jobs < _JOBS_PER_WORKER * self.size:
             fused, jobs = fused + 1, jobs * counts[fused]
         with ExitStack() as stack:
-            job = stack.enter_context(function.span(*self.share(jobs), "job"))
+            job = stack.enter_context(function.span(*part(jobs, self.size, self.worker), "job"))
             counters = []
             for count in counts[:fused]:
                 jobs //= count

@@ -2,11 +2,12 @@
 
 from foldwise.compiler.ops import Argsort, Attention, Scan, Scatter
 from foldwise.schedules.contractions import is_contraction
-from foldwise.schedules.cpu import attention, matmul, nests, ordered, strassen, winograd
+from foldwise.schedules.cpu import attention, matmul, nests, ordered, quantised, strassen, winograd
 from foldwise.schedules.cpu.plan import CpuPlan
 from foldwise.schedules.plan import Rule, anchored_by
 
 RULES: tuple[Rule[CpuPlan], ...] = (
+    Rule("int8", quantised.suits_integers, quantised.write_quantised),
     Rule("winograd", winograd.pays, winograd.write_winograd),
     Rule("strassen", strassen.pays, strassen.write_strassen),
     Rule("tiled", matmul.suits_tiles, matmul.write_tiled),

@@ -19,6 +19,7 @@ from foldwise.compiler.kernels.expressions import Buffer, Expr, Load, load
 from foldwise.compiler.kernels.stores import Store
 from foldwise.schedules.cpu.machine import InstructionSet
 from foldwise.schedules.cpu.nests import emit_nest
+from foldwise.schedules.cpu.plan import Span
 from foldwise.schedules.cpu.vectors import VectorScope
 
 LINE = 16
@@ -28,8 +29,6 @@ _MOST_VECTORS = 8
 _FMA_LATENCY = 4
 _PAGE = 1024  # floats
 _CROWDING_COST = 1.025
-
-Span = tuple[Term | int, Term | int]
 
 
 @dataclass(frozen=True)

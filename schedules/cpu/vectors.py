@@ -68,10 +68,10 @@ class VectorScope(Scope):
         with self.function.loop(-(-loop.extent // width), loop.name) as counter:
             yield self.at_vector(loop, counter, width)
 
-    def prefetch(self, buffer: Buffer, position: Term) -> None:
-        """Into the second-level cache. The position may be outside the buffer."""
+    def prefetch(self, buffer: Buffer, position: Term, level: int = 2) -> None:
+        """Into that level of the cache. The position may be outside the buffer."""
         address = tirx.address_of(self.function.read(buffer, position))
-        self.function.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+        self.function.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1))
 
     def fold_lanes(self, function: str, dtype: DType, vector: Term) -> Term:
         """Combine all lanes into one, by halves."""
