@@ -1,11 +1,9 @@
 """Foldwise compiles ggml-like tensor graphs of any rank to fast code."""
 
-from foldwise.api import compile, dump, load, save_ir, tune
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from foldwise.compiler.errors import ArgumentError, Error, FormatError, ShapeError, UnsupportedError
-from foldwise.compiler.ir import Graph, Tensor
-from foldwise.compiler.runtime.model import Model
-from foldwise.gradients import grad
-from foldwise.schedules.tuning.report import TuningReport
 
 __all__ = [
     "ArgumentError",
@@ -24,3 +22,28 @@ __all__ = [
     "save_ir",
     "tune",
 ]
+
+# The rest is imported at its first use, so that a command which needs no NumPy does not wait for it.
+if TYPE_CHECKING:
+    from foldwise.api import compile, dump, load, save_ir, tune
+    from foldwise.compiler.ir import Graph, Tensor
+    from foldwise.compiler.runtime.model import Model
+    from foldwise.gradients import grad
+    from foldwise.schedules.tuning.report import TuningReport
+else:
+    _MODULE_OF = {
+        **dict.fromkeys(("compile", "dump", "load", "save_ir", "tune"), "foldwise.api"),
+        **dict.fromkeys(("Graph", "Tensor"), "foldwise.compiler.ir"),
+        "Model": "foldwise.compiler.runtime.model",
+        "grad": "foldwise.gradients",
+        "TuningReport": "foldwise.schedules.tuning.report",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

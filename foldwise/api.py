@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from foldwise import dumping
 from foldwise.artifacts import artifact_of, executor_of, load_model
@@ -13,10 +14,11 @@ from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.runtime.model import Model
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.tuning.records import Records, RecordsPath
-from foldwise.schedules.tuning.remote import DEFAULT_KEY
-from foldwise.schedules.tuning.report import TuningReport
 from foldwise.sources import Source, resolve, resolve_graph
 from foldwise.targets import backend_for
+
+if TYPE_CHECKING:
+    from foldwise.schedules.tuning.report import TuningReport
 
 
 def compile(
@@ -64,13 +66,13 @@ def tune(
     dims: Mapping[str, int] | None = None,
     records: RecordsPath = None,
     tracker: str | None = None,
-    key: str = DEFAULT_KEY,
+    key: str | None = None,
     progress: bool | None = None,
-) -> TuningReport:
+) -> "TuningReport":
     """Spend `budget` seconds searching for faster knobs, and add what is found to `records`, which `compile` reads.
 
-    With `tracker="HOST:PORT"`, its servers that have this `key` do the measuring. By default `progress` is shown only
-    on a terminal. The rest is as for `compile`.
+    With `tracker="HOST:PORT"`, its servers that have this `key`, or the servers' default one, do the measuring. By
+    default `progress` is shown only on a terminal. The rest is as for `compile`.
     """
     start = time.monotonic()
     from foldwise import tuning  # slow to import

@@ -6,7 +6,6 @@ from foldwise.compiler.errors import ArgumentError, UnsupportedError
 from foldwise.compiler.runtime.threads import usable_cores
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.cpu import CpuBackend
-from foldwise.schedules.cuda import CudaBackend
 from foldwise.schedules.tuning.records import Records, RecordsPath, processor_name
 
 PRECISIONS = ("f32", "exact", "bf16", "f16")
@@ -28,6 +27,8 @@ def untuned_backend(target: str, threads: int | None, precision: str) -> Backend
     if kind == "cpu":
         return CpuBackend(model, int(threads or 0) or len(usable_cores()), precision)
     if kind == "cuda":
+        from foldwise.schedules.cuda import CudaBackend  # slow to import
+
         return CudaBackend(model, precision)
     if target == "reference":
         return None

@@ -17,7 +17,7 @@ from foldwise.compiler.ir import Graph
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.tuning.lab import Lab
 from foldwise.schedules.tuning.records import Records
-from foldwise.schedules.tuning.remote import Address, find_stations
+from foldwise.schedules.tuning.remote import DEFAULT_KEY, Address, find_stations
 from foldwise.schedules.tuning.report import TuningReport
 from foldwise.schedules.tuning.tuner import Budget, Tuner
 
@@ -26,8 +26,10 @@ __all__ = ["Budget", "start_lab", "tune_graph"]
 _SECONDS_BETWEEN_LINES = 5
 
 
-def start_lab(tracker: str | None, key: str) -> Lab:
-    return Lab.start() if tracker is None else Lab.start(partial(find_stations, Address.parse(tracker), key))
+def start_lab(tracker: str | None, key: str | None) -> Lab:
+    if tracker is None:
+        return Lab.start()
+    return Lab.start(partial(find_stations, Address.parse(tracker), DEFAULT_KEY if key is None else key))
 
 
 def tune_graph(

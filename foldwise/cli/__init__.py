@@ -1,42 +1,35 @@
-"""The `foldwise` command. A subcommand is a module with `add_arguments` and `main`; its docstring is its help."""
+"""The `foldwise` command. A subcommand is the module of its name, with `add_arguments` and `main`."""
 
-import argparse
 import os
 import sys
 import warnings
+from argparse import Action, ArgumentParser
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib import import_module
+from types import ModuleType
+from typing import Any
 
-from foldwise.cli import bench, compile, demo, dump, run, server, tracker, tune
 from foldwise.compiler.errors import Error
 
 _COMMANDS = {
-    "demo": demo,
-    "run": run,
-    "compile": compile,
-    "dump": dump,
-    "bench": bench,
-    "tune": tune,
-    "tracker": tracker,
-    "server": server,
+    "demo": "compile a small built-in network, and show each pass",
+    "run": "run a model on arrays from files",
+    "compile": "compile a model to one .fw file",
+    "dump": "show the IR after a pass, or the generated code",
+    "bench": "time a model and its kernels",
+    "tune": "search for faster schedules",
+    "tracker": "run a tracker, through which tune finds servers",
+    "server": "lend this machine to tune",
 }
 _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="foldwise", description="Compile and run tensor graphs of any rank.")
-    parser.add_argument("--version", action="version", version=f"foldwise {version('foldwise')}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        # Without abbreviations, a new option can never change what an old command line means.
-        command.add_arguments(
-            commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        )
-    options = parser.parse_args(arguments)
     try:
+        options = _parser().parse_args(arguments)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"foldwise: warning: {message}", file=sys.stderr)
-            _COMMANDS[options.command].main(options)
+            _module_of(options.command).main(options)
         sys.stdout.flush()
     except Error as error:
         print(f"foldwise: {error}", file=sys.stderr)
@@ -46,3 +39,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="foldwise", description="Compile and run tensor graphs of any rank.")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=_CommandParser)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary, command=name)
+    return parser
+
+
+def _module_of(command: str) -> ModuleType:
+    return import_module(f"{__name__}.{command}")
+
+
+class _CommandParser(ArgumentParser):
+    """Imports its subcommand only if that is the one to run."""
+
+    def __init__(self, command: str, **settings: Any) -> None:
+        # Without abbreviations, a new option can never change what an old command line means.
+        super().__init__(allow_abbrev=False, **settings)
+        self._command = command
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        module = _module_of(self._command)
+        self.description = module.__doc__
+        module.add_arguments(self)
+        return super().parse_known_args(args, namespace)
+
+
+class _PrintVersion(Action):
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # slow to import
+
+        print(f"foldwise {version('foldwise')}")
+        parser.exit()

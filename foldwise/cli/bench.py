@@ -7,10 +7,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from foldwise.cli import options as shared
 from foldwise.compiler.ir import Array
 from foldwise.compiler.kernels.executable import KernelInfo
@@ -68,6 +64,10 @@ def time_calls(model: Model, inputs: Mapping[str, Array], seconds: float) -> lis
 
 def print_profile(profile: Sequence[tuple[KernelInfo, float]]) -> None:
     """A contraction's rate is in arithmetic as written, so Winograd may show more than the machine's peak."""
+    from rich import box  # slow to import
+    from rich.console import Console
+    from rich.table import Column, Table
+
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("ms", "share", "rate"))
     table = Table("kernel", "schedule", *numbers, "from", box=box.SIMPLE_HEAD)
     total = sum(seconds for _, seconds in profile)
