@@ -1,71 +1,115 @@
 """Reading and writing users' files, with failures as `Error`s."""
 
+import io
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
+import webencodings
 
-from foldwise.compiler.errors import Error, FormatError
+from foldwise.compiler.errors import ArgumentError, Error, FormatError
 from foldwise.compiler.ir import Array, DType
+
+_MOST_ZIP_NAME_BYTES = 2**16 - 1
+
+
+def as_path(name: str, value: object) -> Path:
+    """The argument `name`, if the operating system can take it as a path."""
+    with suppress(TypeError, UnicodeError):
+        if isinstance(value, str | os.PathLike) and (encoded := os.fsencode(value)) and b"\0" not in encoded:
+            return Path(value)
+    raise ArgumentError(f"{name} must be the path of a file, as a str or a Path, but found {value!r:.80}")
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` only once it is complete."""
-    target = Path(os.path.realpath(path))  # a link stays a link
+def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that replaces `path` only once it is complete and, if `durable`, on the disk."""
     is_stream = os.path.exists(path) and not os.path.isfile(path)  # such as a pipe or /dev/null
-    draft = path if is_stream else target.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with path.open("wb") if is_stream else _replacement(path, durable) as file:
+            yield file
+    except OSError as error:
+        raise Error(f"cannot write the file: {error.strerror or error}", location=str(path)) from None
+
+
+@contextmanager
+def _replacement(path: Path, durable: bool) -> Iterator[BinaryIO]:
+    target = Path(os.path.realpath(path))  # a link stays a link
+    draft = target.parent / f".foldwise-{uuid.uuid4().hex}.tmp"
     try:
         with draft.open("wb") as file:
+            with suppress(OSError):
+                shutil.copymode(target, draft)  # a private file stays private
             yield file
-        if not is_stream:
-            os.replace(draft, target)
-    except OSError as error:
-        raise Error(f"cannot write the file: {error.strerror}", location=str(path)) from None
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, target)
     finally:
-        if not is_stream and os.path.exists(draft):
+        with suppress(OSError):
             draft.unlink()
 
 
 def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte order mark, and with any system's line ends."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except OSError as error:
         raise FormatError(f"cannot read the file: {error.strerror}", location=str(path)) from None
     except UnicodeError:
-        raise FormatError("the file is not UTF-8 text", hint="save it as UTF-8", location=str(path)) from None
+        raise FormatError("the file is not UTF-8 or UTF-16 text", hint="save it as UTF-8", location=str(path)) from None
+    return io.StringIO(text, newline=None).read()
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The array of a `.npy` file, or the named arrays of a `.npz` file."""
     try:
         with path.open("rb") as file:
-            loaded = np.load(file)
+            loaded = np.load(file if file.seekable() else io.BytesIO(file.read()))
             if isinstance(loaded, np.ndarray):
                 return _typed(loaded)
-            return {name.removesuffix(".npy"): _typed(loaded[name]) for name in loaded.zip.namelist()}
+            # NumPy's own look-up confuses the arrays named "a" and "a.npy".
+            return {name.removesuffix(".npy"): _read_member(loaded.zip, name) for name in loaded.zip.namelist()}
     except OSError as error:
         raise FormatError(f"cannot read the file: {error.strerror or error}", location=str(path)) from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError):
+    except (MemoryError, RuntimeError) as error:  # a huge shape; a password, or an unknown compression
+        raise FormatError(f"cannot read the file: {error}", location=str(path)) from None
+    except (ValueError, EOFError, OverflowError, SyntaxError, TypeError, zipfile.BadZipFile, zlib.error, TokenError):
         raise FormatError("the file is not a whole .npy or .npz file of numbers", location=str(path)) from None
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write a `.npz` file. `numpy.savez` would take some names, such as "file", for its own arguments."""
+    for name in arrays:
+        if not _fits_zip(f"{name}.npy"):
+            needed = "valid Unicode, with no NUL and under 64 KiB"
+            raise ArgumentError(f"a name in a .npz file must be {needed}, but found {name!r:.80}", location=str(path))
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
 
 
-def _typed(stored: Array) -> Array:
-    """NumPy's files have no name for bfloat16, and store it as two raw bytes."""
-    array = np.asarray(stored)
-    return array.view(DType.bf16.numpy) if array.dtype == np.dtype("V2") else array
+def _fits_zip(name: str) -> bool:
+    encoded = name.encode(errors="replace")
+    return encoded.decode() == name and "\0" not in name and len(encoded) <= _MOST_ZIP_NAME_BYTES
+
+
+def _read_member(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        return _typed(np.lib.format.read_array(member))
+
+
+def _typed(array: Array) -> Array:
+    """In this machine's byte order. NumPy's files have no name for bfloat16, and store it as two raw bytes."""
+    if array.dtype == np.dtype("V2"):
+        return array.view(DType.bf16.numpy)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -1,21 +1,22 @@
 """The functions that `import foldwise` gives."""
 
-import math
 import os
+import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from foldwise import dumping
 from foldwise.artifacts import artifact_of, executor_of, load_model
+from foldwise.checks import check_flag, check_text
 from foldwise.compiler import text
 from foldwise.compiler.errors import ArgumentError
+from foldwise.compiler.files import as_path
 from foldwise.compiler.runtime.model import Model
 from foldwise.schedules.backend import Backend
-from foldwise.schedules.tuning.records import Records, RecordsPath
+from foldwise.schedules.tuning.records import RecordsPath
 from foldwise.sources import Source, resolve, resolve_graph
-from foldwise.targets import backend_for
+from foldwise.targets import backend_for, records_at
 
 if TYPE_CHECKING:
     from foldwise.schedules.tuning.report import TuningReport
@@ -53,7 +54,8 @@ def load(
     It is recompiled from the graph inside it if its code cannot run here, or if `target`, `threads` or `precision`
     is given and is not what it was compiled for. `records` matters only then.
     """
-    return load_model(Path(path), target, threads, precision, records)
+    records_at(records)  # a wrong one is refused even where this file has no need of it
+    return load_model(as_path("path", path), target, threads, precision, records)
 
 
 def tune(
@@ -77,9 +79,12 @@ def tune(
     start = time.monotonic()
     from foldwise import tuning  # slow to import
 
-    if not (isinstance(budget, int | float) and 0 < budget < math.inf):
-        raise ArgumentError(f"budget must be a positive number of seconds, but found {budget!r}")
-    log = Records(records)
+    if isinstance(budget, bool) or not (isinstance(budget, int | float) and 0 < budget <= sys.float_info.max):
+        raise ArgumentError(f"budget must be a positive number of seconds, but found {budget!r:.80}")
+    check_flag("progress", progress)
+    if key is not None:
+        check_text("key", key)
+    log = records_at(records)
     log.append([])
     backend = _compiling_backend(target, threads, precision, records)
     with tuning.start_lab(tracker, key) as lab:  # first, so that its workers start while the model compiles
@@ -117,10 +122,12 @@ def save_ir(
     dims: Mapping[str, int] | None = None,
 ) -> None:
     """Write IR text that `compile` reads, and beside it NAME.weights.npz with the weights that the text names."""
+    path = as_path("path", path)
+    check_text("after", after)
     if after not in dumping.GRAPH_STAGES:
         raise ArgumentError(f"IR can be saved after {', '.join(dumping.GRAPH_STAGES)}, but not after {after!r}")
     backend = _compiling_backend("cpu", None, precision)
-    text.save(dumping.snapshot_after(after, resolve_graph(source, dims), backend).graph, Path(path))
+    text.save(dumping.snapshot_after(after, resolve_graph(source, dims), backend).graph, path)
 
 
 def _compiling_backend(target: str, threads: int | None, precision: str, records: RecordsPath = None) -> Backend:

@@ -33,8 +33,9 @@ def load_model(
 ) -> Model:
     file = ArtifactFile(path)
     saved = file.settings
-    threads, precision = saved.threads if threads is None else threads, precision or saved.precision
-    backend = untuned_backend(target or saved.target, threads, precision)
+    threads = saved.threads if threads is None else threads
+    precision = saved.precision if precision is None else precision
+    backend = untuned_backend(saved.target if target is None else target, threads, precision)
     fits = backend is not None and backend.settings == saved
     if backend and not backend.runs_here and target is None:
         target, fits = saved.target.partition(":")[0], False

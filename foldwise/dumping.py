@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import cast, get_args
 
 from foldwise.building import compile_steps
+from foldwise.checks import check_choice, check_flag
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir import Graph, Node
 from foldwise.compiler.kernels import Program, Step, choose_layouts, form_kernels, update_in_place
@@ -67,8 +68,9 @@ def snapshot_after(stage: str, graph: Graph, backend: Backend) -> Snapshot:
 
 
 def dump(graph: Graph, backend: Backend, after: str, diff: bool, format: str) -> str:
-    _check_choice("after", after, (*STAGES, "all", *LISTINGS))
-    _check_choice("format", format, FORMATS)
+    check_choice("after", after, (*STAGES, "all", *LISTINGS))
+    check_choice("format", format, FORMATS)
+    check_flag("diff", diff)
     if format != "text" and (diff or after not in STAGES):
         raise ArgumentError(
             f"a picture shows the graph after one pass, so it cannot show {'a diff' if diff else after}"
@@ -92,11 +94,6 @@ def dump(graph: Graph, backend: Backend, after: str, diff: bool, format: str) ->
             break
         before = snapshot
     return "\n".join(sections)
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, but found {value!r}")
 
 
 def _steps(snapshot: Snapshot) -> list[Step]:

@@ -9,7 +9,9 @@ from onnx import ModelProto, NodeProto
 from onnx.backend import base
 
 from foldwise.api import compile
+from foldwise.checks import check_choice, check_count, check_dims
 from foldwise.compiler.errors import ArgumentError, Error
+from foldwise.compiler.ir import Graph, Template
 from foldwise.compiler.runtime.arguments import as_arrays, by_name
 from foldwise.compiler.runtime.model import Model
 from foldwise.frontends.onnx import load
@@ -18,6 +20,8 @@ __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "ru
 
 # ONNX's test runner passes its tolerances on to the backend.
 _RUNNER_OPTIONS = ("rtol", "atol")
+_COMPILE_OPTIONS = ("target", "threads", "precision", "dims", "records")
+_MOST_OPSET = 2**31 - 1
 
 
 class BackendRep(base.BackendRep):
@@ -37,13 +41,13 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device in ("CPU", "CPU:0")
+        return isinstance(device, str) and device in ("CPU", "CPU:0")
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **options: Any) -> bool:
         """Whether the model imports. What depends on a shape that only a call binds is not checked."""
         try:
-            load(model, options.get("dims"))
+            _imported(model, options.get("dims"))
         except Error:
             return False
         return cls.supports_device(device)
@@ -53,7 +57,9 @@ class Backend(base.Backend):
         if not cls.supports_device(device):
             raise ArgumentError(f'the device must be "CPU", but is {device!r}', hint="choose any other with target=")
         options = {name: value for name, value in options.items() if name not in _RUNNER_OPTIONS}
-        source = load(model, options.pop("dims", None))
+        for name in options:
+            check_choice("an option", name, _COMPILE_OPTIONS)
+        source = _imported(model, options.pop("dims", None))
         return BackendRep(compile(source, **options), [each.name for each in model.graph.output])
 
     @classmethod
@@ -61,6 +67,10 @@ class Backend(base.Backend):
         cls, node: NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
     ) -> tuple[Any, ...]:
         """Run one node, in the opset `opset_version` or else the newest. Its outputs' types are inferred."""
+        if not isinstance(node, NodeProto):
+            raise ArgumentError(f"node must be a NodeProto, but found {node!r:.80}")
+        version = options.pop("opset_version", onnx.defs.onnx_opset_version())
+        check_count("opset_version", version, _MOST_OPSET)
         names = [name for name in node.input if name]
         arrays = as_arrays(list(dict.fromkeys(names)), _named(names, inputs))
         graph = onnx.helper.make_graph(
@@ -69,8 +79,15 @@ class Backend(base.Backend):
             [_described(name, array) for name, array in arrays.items()],
             [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
-        opset = onnx.helper.make_opsetid("", options.pop("opset_version", onnx.defs.onnx_opset_version()))
+        opset = onnx.helper.make_opsetid("", version)
         return cls.run_model(onnx.helper.make_model(graph, opset_imports=[opset]), arrays, device, **options)
+
+
+def _imported(model: ModelProto, dims: Mapping[str, int] | None) -> Graph | Template:
+    if not isinstance(model, ModelProto):
+        raise ArgumentError(f"model must be a ModelProto, but found {model!r:.80}", hint="read a file with onnx.load")
+    check_dims(dims)
+    return load(model, dims)
 
 
 def _named(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:

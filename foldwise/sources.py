@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from foldwise.checks import check_dims
 from foldwise.compiler import text
 from foldwise.compiler.artifacts import ArtifactFile
 from foldwise.compiler.errors import ArgumentError, FormatError
+from foldwise.compiler.files import as_path
 from foldwise.compiler.ir import Graph, Template, Tensor, graph_of
 
 Source: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor] | Graph | Template | str | os.PathLike[str]
@@ -19,9 +21,10 @@ def is_artifact(source: Source) -> bool:
 
 def resolve(source: Source, dims: Mapping[str, int] | None = None) -> Graph | Template:
     """A `Template` if shapes are left for the first call to decide."""
-    if not isinstance(dims, Mapping | None):
-        raise ArgumentError(f"dims must be a dict from names to sizes, but found {dims!r:.80}")
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx":
+    check_dims(dims)
+    if isinstance(source, str | os.PathLike):
+        source = as_path("source", source)
+    if isinstance(source, Path) and source.suffix.lower() == ".onnx":
         from foldwise.frontends import onnx  # slow to import
 
         return onnx.load(source, dims)
@@ -30,12 +33,12 @@ def resolve(source: Source, dims: Mapping[str, int] | None = None) -> Graph | Te
     match source:
         case Graph() | Template():
             return source
-        case str() | os.PathLike() if is_artifact(source):
-            return ArtifactFile(Path(source)).source()
-        case str() | os.PathLike():
-            if Path(source).suffix.lower() != ".fwir":
+        case Path() if is_artifact(source):
+            return ArtifactFile(source).source()
+        case Path():
+            if source.suffix.lower() != ".fwir":
                 raise FormatError("a model file must end in .onnx, .fwir or .fw", location=str(source))
-            return text.load(Path(source))
+            return text.load(source)
         case Tensor():
             return graph_of({"output": source})
         case Mapping() if all(isinstance(name, str) and isinstance(y, Tensor) for name, y in source.items()):

@@ -1,8 +1,8 @@
 """From the `target`, `threads` and `precision` that a user gives to a back end."""
 
-import numpy as np
-
+from foldwise.checks import check_choice, check_count, check_text
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
+from foldwise.compiler.files import as_path
 from foldwise.compiler.runtime.threads import usable_cores
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.cpu import CpuBackend
@@ -14,16 +14,23 @@ MOST_THREADS = 1024
 
 def backend_for(target: str, threads: int | None, precision: str, records: RecordsPath = None) -> Backend | None:
     """With the knobs that tuning has chosen. `None` stands for the reference interpreter."""
-    backend = untuned_backend(target, threads, precision)
-    return backend and backend.with_choices(Records(records).choices(backend.settings, processor_name()))
+    backend, log = untuned_backend(target, threads, precision), records_at(records)
+    return backend and backend.with_choices(log.choices(backend.settings, processor_name()))
+
+
+def records_at(path: RecordsPath) -> Records:
+    try:
+        return Records(None if path is None else as_path("records", path))
+    except RuntimeError:
+        raise ArgumentError("records starts with ~, but there is no such home folder", location=str(path)) from None
 
 
 def untuned_backend(target: str, threads: int | None, precision: str) -> Backend | None:
-    if precision not in PRECISIONS:
-        raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, but found {precision!r}")
-    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MOST_THREADS):
-        raise ArgumentError(f"threads must be a whole number from 1 to {MOST_THREADS}, but found {threads!r}")
-    kind, _, model = str(target).partition(":")
+    check_text("target", target)
+    check_choice("precision", precision, PRECISIONS)
+    if threads is not None:
+        check_count("threads", threads, MOST_THREADS)
+    kind, _, model = target.partition(":")
     if kind == "cpu":
         return CpuBackend(model, int(threads or 0) or len(usable_cores()), precision)
     if kind == "cuda":

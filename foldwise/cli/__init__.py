@@ -1,5 +1,6 @@
 """The `foldwise` command. A subcommand is the module of its name, with `add_arguments` and `main`."""
 
+import io
 import os
 import sys
 import warnings
@@ -25,20 +26,40 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # IR text is UTF-8 in any locale, and a file's name need not be text at all.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         options = _parser().parse_args(arguments)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"foldwise: warning: {message}", file=sys.stderr)
             _module_of(options.command).main(options)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except Error as error:
-        print(f"foldwise: {error}", file=sys.stderr)
-        return 1
+        return _fail(str(error))
+    except MemoryError as error:
+        return _fail(f"out of memory. {error}".strip())
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as under `| head`
+        _flush_or_drop_output()
+    except OSError as error:  # such as a full disk behind standard output
+        _flush_or_drop_output()
+        return _fail(str(error))
     return 0
+
+
+def _fail(message: str) -> int:
+    print(f"foldwise: {message}", file=sys.stderr)
+    return 1
+
+
+def _flush_or_drop_output() -> None:
+    """Python would complain again when it flushes at exit."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> ArgumentParser:

@@ -1,5 +1,6 @@
 """Run a model on arrays from files."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -22,6 +23,8 @@ def main(options: Namespace) -> None:
     outputs = model.run(shared.inputs_of(options, model.input_names))
     if options.output:
         write_arrays(options.output, outputs)
+        if options.output.suffix.lower() == ".npy":
+            warnings.warn(f"{options.output}: despite its name, this is a .npz file of named arrays", stacklevel=1)
     for name, array in outputs.items():
         print(f"{quote(name)}: {TensorType(DType.of(array.dtype), array.shape)}")
         if not options.output:
