@@ -1,22 +1,25 @@
 """The functions that `import foldwise` gives."""
 
-import math
 import os
+import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from foldwise import dumping
 from foldwise.artifacts import artifact_of, executor_of, load_model
+from foldwise.checks import check_flag, check_text
 from foldwise.compiler import text
 from foldwise.compiler.errors import ArgumentError
+from foldwise.compiler.files import as_path
 from foldwise.compiler.runtime.model import Model
 from foldwise.schedules.backend import Backend
-from foldwise.schedules.tuning.records import Records, RecordsPath
-from foldwise.schedules.tuning.remote import DEFAULT_KEY
-from foldwise.schedules.tuning.report import TuningReport
+from foldwise.schedules.tuning.records import RecordsPath
 from foldwise.sources import Source, resolve, resolve_graph
-from foldwise.targets import backend_for
+from foldwise.targets import backend_for, records_at
+
+if TYPE_CHECKING:
+    from foldwise.schedules.tuning.report import TuningReport
 
 
 def compile(
@@ -51,7 +54,8 @@ def load(
     It is recompiled from the graph inside it if its code cannot run here, or if `target`, `threads` or `precision`
     is given and is not what it was compiled for. `records` matters only then.
     """
-    return load_model(Path(path), target, threads, precision, records)
+    records_at(records)  # a wrong one is refused even where this file has no need of it
+    return load_model(as_path("path", path), target, threads, precision, records)
 
 
 def tune(
@@ -64,20 +68,23 @@ def tune(
     dims: Mapping[str, int] | None = None,
     records: RecordsPath = None,
     tracker: str | None = None,
-    key: str = DEFAULT_KEY,
+    key: str | None = None,
     progress: bool | None = None,
-) -> TuningReport:
+) -> "TuningReport":
     """Spend `budget` seconds searching for faster knobs, and add what is found to `records`, which `compile` reads.
 
-    With `tracker="HOST:PORT"`, its servers that have this `key` do the measuring. By default `progress` is shown only
-    on a terminal. The rest is as for `compile`.
+    With `tracker="HOST:PORT"`, its servers that have this `key`, or the servers' default one, do the measuring. By
+    default `progress` is shown only on a terminal. The rest is as for `compile`.
     """
     start = time.monotonic()
     from foldwise import tuning  # slow to import
 
-    if not (isinstance(budget, int | float) and 0 < budget < math.inf):
-        raise ArgumentError(f"budget must be a positive number of seconds, but found {budget!r}")
-    log = Records(records)
+    if isinstance(budget, bool) or not (isinstance(budget, int | float) and 0 < budget <= sys.float_info.max):
+        raise ArgumentError(f"budget must be a positive number of seconds, but found {budget!r:.80}")
+    check_flag("progress", progress)
+    if key is not None:
+        check_text("key", key)
+    log = records_at(records)
     log.append([])
     backend = _compiling_backend(target, threads, precision, records)
     with tuning.start_lab(tracker, key) as lab:  # first, so that its workers start while the model compiles
@@ -115,10 +122,12 @@ def save_ir(
     dims: Mapping[str, int] | None = None,
 ) -> None:
     """Write IR text that `compile` reads, and beside it NAME.weights.npz with the weights that the text names."""
+    path = as_path("path", path)
+    check_text("after", after)
     if after not in dumping.GRAPH_STAGES:
         raise ArgumentError(f"IR can be saved after {', '.join(dumping.GRAPH_STAGES)}, but not after {after!r}")
     backend = _compiling_backend("cpu", None, precision)
-    text.save(dumping.snapshot_after(after, resolve_graph(source, dims), backend).graph, Path(path))
+    text.save(dumping.snapshot_after(after, resolve_graph(source, dims), backend).graph, path)
 
 
 def _compiling_backend(target: str, threads: int | None, precision: str, records: RecordsPath = None) -> Backend:
