@@ -60,10 +60,13 @@ def launchable(symbol: str, function: Function, worker: Term) -> dict[str, Any]:
     """A phase: `symbol(places, bases, worker)` finds its buffers as `runtime.cpu` describes, and runs `function`."""
 
     def launch(caller: Function, places: Term, bases: Term, number: Term) -> None:
-        def pointer(buffer: int) -> Term:
-            base, offset = (caller.word(places + 8 * (2 * buffer + field)) for field in (0, 1))
-            return tirx.reinterpret("handle", caller.word(bases + 8 * base) + offset)
-
-        caller.evaluate(tirx.call_extern("int32", symbol, *map(pointer, range(len(function.pointers))), number))
+        pointers = (tirx.reinterpret("handle", place(caller, places, bases, n)) for n in range(len(function.pointers)))
+        caller.evaluate(tirx.call_extern("int32", symbol, *pointers, number))
 
     return {symbol: c_function(symbol, function, [worker]), **exported(symbol, 3, launch)}
+
+
+def place(function: Function, places: Term, bases: Term, number: int) -> Term:
+    """The address of a launch's buffer."""
+    base, offset = (function.word(places + 8 * (2 * number + field)) for field in (0, 1))
+    return function.word(bases + 8 * base) + offset

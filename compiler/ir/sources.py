@@ -41,7 +41,7 @@ class State(Placeholder):
 
 @dataclass(frozen=True)
 class MissingWeight(Placeholder):
-    """A constant of IR text that was read without its weights. It can be printed, but not compiled."""
+    """A constant without its value, as in IR text read without its weights. It compiles, but does not link."""
 
     keyword = "constant"
 

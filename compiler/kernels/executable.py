@@ -1,8 +1,9 @@
 """Linking: compiled kernels, their packed weights and the memory plan become one thing that a runtime can run."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,48 +49,49 @@ class Executable:
         return list(dict.fromkeys(launch.phase for launch in self.launches))
 
 
+class Weight(NamedTuple):
+    """A constant, as some kernel wants it."""
+
+    node: Node
+    packed: Packed | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.size * self.packed.dtype.itemsize if self.packed else self.node.type.nbytes
+
+    def write(self, memory: Array, offset: int, given: Mapping[Node, Array] | None = None) -> None:
+        (values,) = evaluate([self.node], given)
+        values = self.packed.packing.apply(values) if self.packed else values
+        np.ndarray(values.shape, (self.packed or self.node).dtype.numpy, memory, offset)[...] = values
+
+
 def link(program: Program, compiled: Sequence[CompiledKernel]) -> Executable:
     """`compiled` has the code of each step."""
-    memory, weights = plan_memory(program, [kernel.workspaces for kernel in compiled]), _Weights()
-    kernels, launches = [], []
+    executable, weights = link_without_weights(program, compiled)
+    memory = allocate(sum(aligned(weight.nbytes) for weight in weights.values()))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda offset: weights[offset].write(memory, offset), weights))
+    return replace(executable, weights=memory)
+
+
+def link_without_weights(program: Program, compiled: Sequence[CompiledKernel]) -> tuple[Executable, dict[int, Weight]]:
+    """Also gives the weight at each offset. They are in the order of first use, so a call reads them as one stream."""
+    memory = plan_memory(program, [kernel.workspaces for kernel in compiled])
+    kernels, launches, end = [], [], 0
+    offsets: dict[Hashable, int] = {}
+    weights: dict[int, Weight] = {}
     for number, (step, kernel, places) in enumerate(zip(program.steps, compiled, memory.places, strict=True)):
         nodes = {buffer.name: node for buffer, node in step.arguments.items()}
         for phase in kernel.phases:
-            for name in phase.buffers:
-                if name not in places:
-                    packed = kernel.packed.get(name)
-                    places[name] = weights.place(nodes[packed.source if packed else name], packed)
+            for name in [name for name in phase.buffers if name not in places]:
+                packed = kernel.packed.get(name)
+                weight = Weight(nodes[packed.source if packed else name], packed)
+                if (key := (weight.node, packed and (packed.packing, packed.dtype))) not in offsets:
+                    offsets[key], weights[end] = end, weight
+                    end += aligned(weight.nbytes)
+                places[name] = Place("weights", offsets[key])
             launches.append(Launch(number, phase, tuple(places[name] for name in phase.buffers)))
         location = next((node.loc for node in step.nodes if node.loc), "")
         kernels.append(KernelInfo(step.name, kernel.schedule, step.kernel.flops, step.kernel.bytes_moved, location))
     code = list(dict.fromkeys(kernel.code for kernel in compiled))
-    return Executable(program.graph.signature, kernels, launches, code, weights.pack(), memory.arena_bytes)
-
-
-class _Weights:
-    """Constants in the order of their first use, so that a whole call reads them as one stream."""
-
-    def __init__(self) -> None:
-        self._offsets: dict[Hashable, int] = {}
-        self._parts: list[tuple[int, Node, Packed | None]] = []
-        self._size = 0
-
-    def place(self, node: Node, packed: Packed | None) -> Place:
-        key = node, packed and (packed.packing, packed.dtype)
-        if key not in self._offsets:
-            self._offsets[key] = self._size
-            self._parts.append((self._size, node, packed))
-            self._size += aligned(packed.size * packed.dtype.itemsize if packed else node.type.nbytes)
-        return Place("weights", self._offsets[key])
-
-    def pack(self) -> Array:
-        memory = allocate(self._size)
-
-        def write(offset: int, node: Node, packed: Packed | None) -> None:
-            (values,) = evaluate([node])
-            values = packed.packing.apply(values) if packed else values
-            np.ndarray(values.shape, (packed or node).dtype.numpy, memory, offset)[...] = values
-
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda part: write(*part), self._parts))
-        return memory
+    return Executable(program.graph.signature, kernels, launches, code, allocate(0), memory.arena_bytes), weights

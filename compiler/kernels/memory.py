@@ -32,7 +32,9 @@ class MemoryPlan:
 
 
 @dataclass(eq=False)
-class _Block:
+class Block:
+    """Memory that is in use from one step to another."""
+
     size: int
     first_step: int
     last_step: int
@@ -53,12 +55,12 @@ def allocate(size: int) -> Array:
 
 
 def plan_memory(program: Program, workspaces: Sequence[Mapping[str, int]]) -> MemoryPlan:
-    homes: dict[Node, Place | _Block] = {**_signature_places(program)}
-    blocks: list[_Block] = []
-    needs: list[dict[str, Place | _Block]] = []
+    homes: dict[Node, Place | Block] = {**_signature_places(program)}
+    blocks: list[Block] = []
+    needs: list[dict[str, Place | Block]] = []
 
-    def new_block(size: int, step: int) -> _Block:
-        blocks.append(_Block(aligned(size), step, step))
+    def new_block(size: int, step: int) -> Block:
+        blocks.append(Block(aligned(size), step, step))
         return blocks[-1]
 
     for number, (step, workspace) in enumerate(zip(program.steps, workspaces, strict=True)):
@@ -69,11 +71,11 @@ def plan_memory(program: Program, workspaces: Sequence[Mapping[str, int]]) -> Me
         need = {buffer.name: homes[node] for buffer, node in step.arguments.items() if not buffer.is_constant}
         need[step.kernel.result.name] = homes[step.root]
         for home in need.values():
-            if isinstance(home, _Block):
+            if isinstance(home, Block):
                 home.last_step = number
         needs.append(need | {name: new_block(size, number) for name, size in workspace.items()})
 
-    arena_bytes = _assign_offsets(blocks)
+    arena_bytes = assign_offsets(blocks)
     return MemoryPlan(arena_bytes, [{name: _place(home) for name, home in need.items()} for need in needs])
 
 
@@ -91,13 +93,13 @@ def _signature_places(program: Program) -> dict[Node, Place]:
     return places
 
 
-def _place(home: Place | _Block) -> Place:
-    return Place("arena", home.offset) if isinstance(home, _Block) else home
+def _place(home: Place | Block) -> Place:
+    return Place("arena", home.offset) if isinstance(home, Block) else home
 
 
-def _assign_offsets(blocks: list[_Block]) -> int:
+def assign_offsets(blocks: list[Block]) -> int:
     """Largest first, each at the lowest offset that is free for all of its life."""
-    alive: dict[int, list[_Block]] = {}
+    alive: dict[int, list[Block]] = {}
     for block in sorted(blocks, key=lambda block: -block.size):
         life = range(block.first_step, block.last_step + 1)
         for other in sorted({other for step in life for other in alive.get(step, ())}, key=lambda other: other.offset):

@@ -32,8 +32,8 @@ _libc = ctypes.CDLL(None)
 _libc.calloc.restype = ctypes.c_void_p
 
 
-def load_code(objects: Sequence[bytes], *, forever: bool = False) -> Any:
-    return tvm_ffi_orcjit.default_session().load_module(list(objects), keep_module_alive=forever)
+def load_code(objects: Sequence[bytes]) -> Any:
+    return tvm_ffi_orcjit.default_session().load_module(list(objects))
 
 
 class _Team:
@@ -59,7 +59,7 @@ os.register_at_fork(after_in_child=_idle_teams.clear)
 
 class Runner:
     def __init__(self, code: bytes) -> None:
-        module = load_code([code], forever=True)
+        module = load_code([code])
         self._run, self._serve = module["run"], module["serve"]
 
     def run(self, workers: int, table: int, bases: int, first: int, last: int) -> None:

@@ -19,6 +19,7 @@ _COMMANDS = {
     "dump": "show the IR after a pass, or the generated code",
     "bench": "time a model and its kernels",
     "tune": "search for faster schedules",
+    "exec": "run a ggml program with Foldwise as its backend",
     "tracker": "run a tracker, through which tune finds servers",
     "server": "lend this machine to tune",
 }

@@ -117,6 +117,7 @@ from foldwise.frontends.ggml.attention import (
     soft_max_ext_inplace,
     soft_max_inplace,
 )
+from foldwise.frontends.ggml.cgraph.importing import import_cgraph
 from foldwise.frontends.ggml.convolution import (
     col2im_1d,
     conv_1d,
@@ -323,6 +324,7 @@ __all__ = [
     "hardswish",
     "im2col",
     "im2col_3d",
+    "import_cgraph",
     "input",
     "interpolate",
     "is_contiguous",

@@ -1,0 +1,1 @@
+"""Graphs that a loaded ggml has built. They go through the same builder as any other."""

@@ -1,0 +1,66 @@
+"""From a `ggml_cgraph` in memory to steps."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from foldwise.frontends.ggml.cgraph.library import IS_COMPUTED, IS_OUTPUT, IS_TRAINED, Library, RawGraph, RawTensor
+from foldwise.frontends.ggml.cgraph.steps import Root, Step, Window
+
+VIEWS = frozenset(("NONE", "RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE"))
+_SOURCES_THAT_ARE_READ = {"CPY": 1, "SET_ROWS": 2}
+
+
+@dataclass
+class Trace:
+    steps: list[Step] = field(default_factory=list)
+    roots: list[Root] = field(default_factory=list)
+    """By the number of their memory."""
+    results: list[tuple[str, Window]] = field(default_factory=list)
+    """The tensors that may be read once the graph has run, with their names."""
+
+
+class Reader:
+    def __init__(self, library: Library) -> None:
+        self.library, self.trace = library, Trace()
+        self._windows: dict[int, Window] = {}
+
+    def read_graph(self, address: int) -> Trace:
+        graph = RawGraph.from_address(address)
+        nodes = {node: RawTensor.from_address(node) for node in graph.nodes[: graph.n_nodes]}
+        marks_nodes = self.library.version >= (0, 10) or any(node.flags & IS_COMPUTED for node in nodes.values())
+        uses = Counter(source for node in nodes.values() for source in node.src[:] if source)
+        for address, node in nodes.items():
+            if 0 in node.ne[:] or (marks_nodes and not node.flags & IS_COMPUTED):
+                continue
+            if step := self.read_step(address):
+                self.trace.steps.append(step)
+            is_last = uses[address] == node.src[:].count(address)
+            if is_last or node.flags & IS_OUTPUT or not graph.use_counts or graph.uses(address) > uses[address]:
+                self.trace.results.append((node.name.decode(errors="replace"), self._window(address)))
+        return self.trace
+
+    def read_step(self, address: int) -> Step | None:
+        op, node = self.library.op_name(address), RawTensor.from_address(address)
+        if op in VIEWS:
+            return None
+        sources = [self._window(each) if each else None for each in node.src[: _SOURCES_THAT_ARE_READ.get(op)]]
+        while sources and not sources[-1]:
+            sources.pop()
+        result, roots = self._window(address), self.trace.roots
+        if not node.view_src:
+            roots[result.memory] = roots[result.memory]._replace(is_made_here=True, is_weight=False)
+        return Step(op, bytes(node.op_params), tuple(sources), result)
+
+    def _window(self, address: int) -> Window:
+        if address not in self._windows:
+            tensor, roots = RawTensor.from_address(address), self.trace.roots
+            memory = self._window(tensor.view_src).memory if tensor.view_src else len(roots)
+            window = Window(
+                memory, self.library.type_name(tensor.type), (), (), tensor.view_offs if tensor.view_src else 0
+            )
+            self._windows[address] = window = window.with_sizes(tuple(tensor.ne[:]), tuple(tensor.nb[:]))
+            if not tensor.view_src:
+                is_weight = self.library.holds_weights(tensor.buffer) and not tensor.flags & IS_TRAINED
+                name = tensor.name.decode(errors="replace")
+                roots.append(Root(window, name, tensor.data or 0, tensor.buffer or 0, tensor.flags, is_weight, False))
+        return self._windows[address]
