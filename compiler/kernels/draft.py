@@ -48,12 +48,15 @@ class Context:
     """Stands for the innermost guard, if there is one. What two branches need is generated in each."""
     must_load: bool = False
     is_operand: bool = False
-    """Of an anchor, which must load whatever is not quantised."""
+    """Of an anchor, which loads whatever it does not decode."""
 
     def decodes_here(self, node: Node) -> bool:
-        """Decoded weights would take several times the memory, so they are never stored if that can be helped."""
+        """Decoded or widened, a leaf would take several times its memory. It is not stored if that can be helped."""
         if isinstance(node.op, ops.Dequantize):
             return self.is_operand or not self.must_load
+        if self.is_operand and isinstance(node.op, ops.Cast):
+            (x,) = node.operands
+            return node.dtype is x.dtype.arithmetic and not base_of(x).operands
         return self.is_operand and isinstance(node.op, ops.Gather) and is_quantised(node)
 
 

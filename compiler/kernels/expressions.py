@@ -144,6 +144,9 @@ class Lookup(Source):
         return f"clamp({self.buffer.name}[{self.position}], {self.extent})"
 
 
+ZERO = Literal(DType.f32, 0.0)
+
+
 def load(buffer: Buffer, index: Index) -> Load:
     return Load(buffer.dtype, index, buffer)
 

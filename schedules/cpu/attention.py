@@ -6,31 +6,33 @@ from dataclasses import replace
 from foldwise.compiler.codegen.terms import Term, equal, is_nan, least, like, quotient, select, spread
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop
-from foldwise.compiler.kernels.expressions import Call, Expr, Literal, Load, Reduction, call, cast, load
+from foldwise.compiler.kernels.expressions import ZERO, Call, Expr, Literal, Load, Reduction, call, cast, load
 from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.ops import Attention
 from foldwise.schedules.cpu.plan import CpuPlan, Span, part
-from foldwise.schedules.cpu.staging import emit_panels, finishing_along_rows, runs_along_last_axis, stage
+from foldwise.schedules.cpu.staging import emit_panels, finishing_along_rows, loops_over, runs_along_last_axis, stage
 from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, is_tileable, odd_lines, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
-
-_ZERO = Literal(DType.f32, 0.0)
 
 
 def write_attention(plan: CpuPlan) -> None:
     with finishing_along_rows(plan) as kernel:
-        queries, *others = kernel.operands
-        batch, row, depth = (
-            Loop(name, size) for name, size in zip(("batch", "row", "depth"), queries.shape, strict=True)
-        )
-        query = queries.at(batch.index, row.index, depth.index)
-        if not (is_tileable(query, depth) and runs_along_last_axis(queries, plan.isa.lanes)):
-            kernel = replace(kernel, operands=(stage(plan, queries), *others))
-        _write(plan, kernel, batch, row, depth)
+        _write(plan, with_tileable_queries(plan, kernel))
 
 
-def _write(plan: CpuPlan, kernel: Kernel, batch: Loop, row: Loop, depth: Loop) -> None:
+def with_tileable_queries(plan: CpuPlan, kernel: Kernel) -> Kernel:
+    queries, *others = kernel.operands
+    *_, depth = loops = loops_over(queries.shape)
+    if is_tileable(queries.at(*(loop.index for loop in loops)), depth) and runs_along_last_axis(
+        queries, plan.isa.lanes
+    ):
+        return kernel
+    return replace(kernel, operands=(stage(plan, queries), *others))
+
+
+def _write(plan: CpuPlan, kernel: Kernel) -> None:
+    batch, row, depth = map(Loop, ("batch", "row", "depth"), kernel.operands[0].shape)
     op, (queries, keys, values, *biases) = kernel.anchor, kernel.operands
     query = queries.at(batch.index, row.index, depth.index)
     assert isinstance(op, Attention) and isinstance(query, Load)
@@ -66,7 +68,7 @@ def _write(plan: CpuPlan, kernel: Kernel, batch: Loop, row: Loop, depth: Loop) -
             factor = load(factors, block_row)
             mean: Expr = call("mul", element, factor)
             if op.zero_rows != "none":
-                mean = call("select", Call(DType.bool, "eq", args=(factor, _ZERO)), _ZERO, mean)
+                mean = call("select", Call(DType.bool, "eq", args=(factor, ZERO)), ZERO, mean)
             return kernel.finish(mean, batch.index, row.index, column)
 
         weights = load(scores, block_row * stride + key.index)

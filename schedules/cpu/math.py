@@ -30,7 +30,10 @@ _TANH = (  # tanh(x) / x as a ratio of polynomials in x^2, for x up to 9
     (1.0, 0.13381027, 0.0034955891, 2.0609099e-05, 1.3354684e-08),
     (1.0, 0.46714342, 0.025876986, 0.00032856365, 7.776568e-07),
 )
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # sin(x) / x in x^2, by Taylor
 
+_GREATEST_REDUCED_ANGLE = 2.0**22
+_PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08  # the first has few bits, so its multiples are exact
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first has few bits, so its multiples are exact
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer in the low bits, biased as an exponent is
@@ -72,6 +75,8 @@ class VectorArithmetic(Arithmetic):
                 return self._erf(x)
             case "tanh":
                 return self._tanh(x)
+            case "sin" | "cos" if lanes_of(x) > 1:
+                return self._sine(name, x)
         return self._libm("fmod" if name == "rem" else name, *args)
 
     def exp2_of_negative(self, x: Term) -> Term:
@@ -128,6 +133,27 @@ class VectorArithmetic(Arithmetic):
         square = self.bind(x * x)
         above, below = (self._polynomial(square, coefficients) for coefficients in _TANH)
         return select(square >= 81.0, intrinsic("copysign", like(x, 1), x), x * above / below)
+
+    def _sine(self, name: str, x: Term) -> Term:
+        """The angle is reduced in f64, to within a quarter turn of a zero. Huge ones need libm's exact reduction."""
+        result, shift = self.function.variable(x), 0.5 * (name == "cos")
+        is_moderate = intrinsic("fabs", x) < _GREATEST_REDUCED_ANGLE
+        with self.function.when(tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.and", is_moderate)):
+            wide = self.bind(convert(x, "float64"))
+            turns = self.bind(intrinsic("rint", wide * like(wide, 1 / math.pi) + like(wide, shift)))
+            zero = self.bind(turns - like(wide, shift))
+            rest = self.fma(zero, like(wide, -_PI_LOW), self.fma(zero, like(wide, -_PI_HIGH), wide))
+            rest = self.bind(convert(rest, "float32"))
+            sine = rest * self._polynomial(self.bind(rest * rest), _SINE)
+            sign = bits_as(convert(turns, "int32"), "uint32") << 31
+            result.set(
+                select(
+                    equal(x, 0), x if name == "sin" else like(x, 1), bits_as(bits_as(sine, "uint32") ^ sign, "float32")
+                )
+            )
+        with self.function.otherwise():
+            result.set(self._libm(name, x))
+        return result.get()
 
     def _polynomial(self, x: Term, coefficients: Sequence[float]) -> Term:
         """Horner's rule on pairs of terms, which halves the chain of operations that wait for each other."""

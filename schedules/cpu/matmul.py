@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from foldwise.compiler.ir import DType
-from foldwise.compiler.ir.index import flat
+from foldwise.compiler.ir.index import Loop, flat
 from foldwise.compiler.kernels.contractions import Contraction
-from foldwise.compiler.kernels.expressions import Buffer, Load, load
+from foldwise.compiler.kernels.expressions import ZERO, Buffer, Expr, Load, cast, guarded, load
 from foldwise.compiler.kernels.packing import Panels
 from foldwise.compiler.kernels.stores import Store
 from foldwise.schedules.contractions import is_contraction, with_groups_inside
-from foldwise.schedules.cpu.nests import nest_phase
-from foldwise.schedules.cpu.plan import CpuPlan, part
+from foldwise.schedules.cpu.nests import emit_nest, nest_phase
+from foldwise.schedules.cpu.plan import CpuPlan, Span, part
 from foldwise.schedules.cpu.staging import (
     emit_panels,
     finishing_along_rows,
@@ -20,10 +20,11 @@ from foldwise.schedules.cpu.staging import (
     stage_padded,
 )
 from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, is_tileable, tiles_for
+from foldwise.schedules.cpu.vectors import VectorScope
 
 _FEWEST_COLUMNS = 3
 _FEWEST_ROWS_TO_PACK_FOR = 3
-_MOST_ROWS_FOR_NARROW_WEIGHTS = 32  # beyond, widening 16-bit weights in the tile costs more than their bytes save
+_MOST_ROWS_FOR_NARROW_WEIGHTS = 32  # beyond, it is cheaper to widen 16-bit weights once than in every tile
 _FEWEST_ROWS_IN_A_CHUNK = 96  # each chunk streams all the weights again
 _MOST_STORED_PATCH_ELEMENTS = 1 << 21
 _BYTES_PER_CYCLE = 8  # from beyond the core's own caches
@@ -47,22 +48,63 @@ def write_tiled(plan: CpuPlan) -> None:
         whole = Contraction(kernel)
         batch, rows, depth, columns = whole.batch, whole.row.extent, whole.depth.extent, whole.column.extent
         left = _tileable_left(plan, whole)
-        tile = plan.knob("tile", tiles_for(plan.isa, rows, columns, left.index.stride(whole.row)))
+        tile = plan.knob("tile", _tiles(plan, whole, left))
         plan.notes.append(str(tile))
         right = _panels(plan, whole, tile)
         start = batch.index * (right.size // batch.extent)
         product = Product(tile, whole.row, whole.depth, columns, left, right, start, whole.finish, prefetches_rows=True)
+        narrow = _narrow_weights(whole, product)
+        if narrow:
+            product = replace(product, right=replace(right, dtype=DType.f32))
 
         workers = plan.workers_for(batch.extent * depth * tile.cycles(rows, columns))
         jobs = _Jobs.choose(plan, product, workers // math.gcd(workers, batch.extent))
-        prefetch = plan.knob("prefetch", [True, False]) and tile.count(rows) >= 3 * jobs.chunks
+        prefetch = not narrow and plan.knob("prefetch", [True, False]) and tile.count(rows) >= 3 * jobs.chunks
         counts = [batch.extent, jobs.chunks, jobs.blocks]
         with plan.phase(workers) as (scope, team), team.loops(scope.function, counts) as (item, chunk, block):
-            tiles, panels = (
-                part(tile.count(rows), jobs.chunks, chunk),
-                part(tile.panels(columns), jobs.blocks, block),
-            )
-            emit_tiles(scope.at(batch, item), product, tiles, panels, prefetch=prefetch)
+            scope, tiles = scope.at(batch, item), part(tile.count(rows), jobs.chunks, chunk)
+            panels = part(tile.panels(columns), jobs.blocks, block)
+            if narrow:
+                size = -(-tile.panels(columns) // jobs.blocks) * product.panel_size
+                scope, product = _widen(scope, product, narrow, panels, plan.scratch(scope, team, DType.f32, size))
+            emit_tiles(scope, product, tiles, panels, prefetch=prefetch)
+
+
+def _tiles(plan: CpuPlan, product: Contraction, left: Load) -> list[Tile]:
+    """16-bit weights prefer one width at any count of rows, so that a prompt and a token share their packing."""
+    columns, weights = product.column.extent, product.kernel.operands[1].constant
+    tiles = tiles_for(plan.isa, product.row.extent, columns, left.index.stride(product.row))
+    if not weights or weights.dtype.itemsize != 2:
+        return tiles
+    usual = tiles_for(plan.isa, _FEWEST_ROWS_IN_A_CHUNK, columns)[0]
+    return sorted(tiles, key=lambda tile: tile.width != usual.width)
+
+
+def _panel_loops(product: Product) -> list[Loop]:
+    return [Loop("panel", product.tile.panels(product.columns)), product.depth, Loop("lane", product.tile.width)]
+
+
+def _narrow_weights(whole: Contraction, product: Product) -> Expr | None:
+    """The element at `_panel_loops`, if each job is to widen its own block of the weights to f32."""
+    panel, _, lane = loops = _panel_loops(product)
+    if whole.kernel.operands[1].quantised:
+        column = flat([panel, lane])
+        element = whole.right.substitute({whole.column: column.within(product.columns)})
+        return guarded(column, product.columns, element, ZERO)
+    if product.right.dtype is not DType.f32 and product.row.extent > _MOST_ROWS_FOR_NARROW_WEIGHTS:
+        return cast(load(product.right, product.right_start + flat(loops)), DType.f32)
+    return None
+
+
+def _widen(
+    scope: VectorScope, product: Product, narrow: Expr, panels: Span, wide: Buffer
+) -> tuple[VectorScope, Product]:
+    panel, *inner = loops = _panel_loops(product)
+    first = Loop("first_panel", panel.extent)
+    scope, start = scope.at(first, panels[0]), first.index * -product.panel_size
+    with scope.function.span(*panels, "panel") as number:
+        emit_nest(scope.at(panel, number), inner, Store(wide, start + flat(loops), narrow))
+    return scope, replace(product, right=wide, right_start=start)
 
 
 @dataclass(frozen=True)
@@ -130,10 +172,9 @@ def _panels(plan: CpuPlan, product: Contraction, tile: Tile) -> Buffer:
     right = product.kernel.operands[1]
     size = product.batch.extent * tile.panels(product.column.extent) * product.depth.extent * tile.width
     if right.constant:
-        stays_narrow = product.row.extent <= _MOST_ROWS_FOR_NARROW_WEIGHTS
-        return plan.packed(
-            right.constant, Panels(tile.width), right.constant.dtype if stays_narrow else DType.f32, size
-        )
+        return plan.packed(right.constant, Panels(tile.width), right.constant.dtype, size)
+    if right.quantised:
+        return Buffer("decoded", DType.f32, size)  # never stored whole
     panels = plan.workspace(DType.f32, size)
     with plan.phase(plan.workers_for(size / 2)) as (scope, team):
         emit_panels(scope, panels, right, product.batch, tile.width, team)

@@ -2,7 +2,7 @@
 
 from foldwise.compiler.ops import Argsort, Attention, Scan, Scatter
 from foldwise.schedules.contractions import is_contraction
-from foldwise.schedules.cpu import attention, matmul, nests, ordered, quantised, strassen, winograd
+from foldwise.schedules.cpu import attention, matmul, nests, ordered, quantised, strassen, streamed_attention, winograd
 from foldwise.schedules.cpu.plan import CpuPlan
 from foldwise.schedules.plan import Rule, anchored_by
 
@@ -12,6 +12,7 @@ RULES: tuple[Rule[CpuPlan], ...] = (
     Rule("strassen", strassen.pays, strassen.write_strassen),
     Rule("tiled", matmul.suits_tiles, matmul.write_tiled),
     Rule("direct", is_contraction, matmul.write_direct),
+    Rule("streamed", streamed_attention.suits_streaming, streamed_attention.write_streamed),
     Rule("attention", anchored_by(Attention), attention.write_attention),
     Rule("scan", anchored_by(Scan), ordered.write_scan),
     Rule("scatter", anchored_by(Scatter), ordered.write_scatter),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from foldwise.compiler.ir import DType, Shape
 from foldwise.compiler.ir.index import Index, Loop, flat, ravel, split_at_digits, unravel
 from foldwise.compiler.kernels.contractions import tabulate
-from foldwise.compiler.kernels.expressions import Anchored, Buffer, Expr, Literal, cast, load
+from foldwise.compiler.kernels.expressions import ZERO, Anchored, Buffer, Expr, cast, load
 from foldwise.compiler.kernels.kernel import Kernel, Operand
 from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.ops import Conv
@@ -16,8 +16,6 @@ from foldwise.schedules.cpu.nests import emit_nest, nest_phase, workers_for
 from foldwise.schedules.cpu.plan import ALONE, CpuPlan, Team
 from foldwise.schedules.cpu.tiles import LINE
 from foldwise.schedules.cpu.vectors import VectorScope
-
-_ZERO = Literal(DType.f32, 0.0)
 
 
 def loops_over(shape: Shape) -> list[Loop]:
@@ -77,7 +75,7 @@ def stage_padded(plan: CpuPlan, conv: Conv, image: Operand) -> tuple[Conv, Opera
                 if size:
                     starts = [start * (each == axis) for each in range(len(padded))]
                     loops, border = box(starts, (*padded[:axis], size, *padded[axis + 1 :]))
-                    emit_nest(scope, loops, Store(copy, border, _ZERO), team)
+                    emit_nest(scope, loops, Store(copy, border, ZERO), team)
 
     def element(item: Index, pixel: Index, channel: Index) -> Expr:
         return load(copy, position(item, unravel(pixel, padded), channel))
@@ -97,7 +95,7 @@ def emit_panels(
 
     def emit(number: Index, first: int, count: int, is_padding: bool = False) -> None:
         lane = Loop("lane", count)
-        value = _ZERO if is_padding else matrices.at(batch.index, step.index, number * width + lane.index)
+        value = ZERO if is_padding else matrices.at(batch.index, step.index, number * width + lane.index)
         store = Store(panels, start + number * (depth * width) + lane.index + first, cast(value, DType.f32))
         emit_nest(scope, [*batches, *number.loops, step, lane], store, team or ALONE)
 

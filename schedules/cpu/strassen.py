@@ -53,7 +53,7 @@ class Strassen(Bilinear):
 
     def transform_output(self, scope: VectorScope, points: Points, block: Term, width: int) -> None:
         whole, function, patch = Contraction(self.kernel), scope.function, self.loops[0]
-        rows, column = function.local("rows", DType.f32, 4 * width), Loop("half_column", width)
+        rows, column = scope.regrouping("rows", 4 * width), Loop("half_column", width)
         products = [points(Index(point), column.index) for point in range(self.points)]
         with scope.in_vectors(column, scope.isa.lanes) as vector:
             for quarter, signs in enumerate(strassen.RESULT):
@@ -80,8 +80,8 @@ def _signed_sum(signs: Sequence[int], terms: Sequence[Expr]) -> Expr:
 
 
 def pays(plan: CpuPlan) -> bool:
-    if not may_transform(plan):
-        return False
+    if not may_transform(plan) or plan.kernel.operands[1].value.dtype is not DType.f32:
+        return False  # 16-bit weights would take 3.5 times the memory
     whole = Contraction(plan.kernel)
     if (whole.conv and set(whole.conv.kernel) != {1}) or whole.depth.extent % 2 or whole.depth.extent < 2 * LINE:
         return False

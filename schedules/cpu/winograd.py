@@ -73,7 +73,7 @@ class Winograd(Bilinear):
 
     def transform_output(self, scope: VectorScope, points: Points, block: Term, width: int) -> None:
         function, size, image = scope.function, self.size, self.conv.output_image
-        pixels, channel = function.local("pixels", DType.f32, size**2 * width), Loop("out", width)
+        pixels, channel = scope.regrouping("pixels", size**2 * width), Loop("out", width)
 
         def point(y: Index, x: Index) -> Expr:
             return points(y * self.side + x, channel.index)
