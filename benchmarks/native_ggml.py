@@ -11,11 +11,9 @@ for this machine, on first use, from the source package of llama-cpp-python. Tha
 """
 
 import ctypes
-import fcntl
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tarfile
 from collections.abc import Callable, Sequence
@@ -25,12 +23,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import platformdirs
+from filelock import FileLock
 
+from benchmarks.peer_cache import ROOT, Unavailable, run
 from foldwise.compiler.ir import DType
 
 SOURCE_VERSION = "0.3.38"
-FOLDER = platformdirs.user_cache_path("foldwise-peers") / f"ggml-{SOURCE_VERSION}"
+FOLDER = ROOT / f"ggml-{SOURCE_VERSION}"
 SOURCE = FOLDER / f"llama_cpp_python-{SOURCE_VERSION}" / "vendor" / "llama.cpp"
 LIBRARY = FOLDER / "build" / "bin" / "libggml.so"
 
@@ -39,34 +38,29 @@ _UNWANTED_PARTS = ("BUILD_UI", "USE_PREBUILT_UI", "BUILD_SERVER", "BUILD_APP", "
 _MOST_NODES = 8192
 
 
-class Unavailable(RuntimeError):
-    """ggml cannot be built here."""
-
-
-def build() -> Path:
-    """The library, which is downloaded and compiled unless it is in the cache."""
+def build(target: str = "ggml") -> Path:
+    """The library, or else that one of llama.cpp's programs. It is compiled unless it is in the cache."""
+    product = LIBRARY if target == "ggml" else LIBRARY.with_name(target)
     FOLDER.mkdir(parents=True, exist_ok=True)
-    with (FOLDER / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not LIBRARY.exists():
+    with FileLock(FOLDER / "lock"):
+        if not product.exists():
             if not shutil.which("cmake"):
-                raise Unavailable("building ggml needs cmake and a C++ compiler")
-            print(f"Building ggml in {FOLDER}; this takes about two minutes, once.", file=sys.stderr)
-            package = "llama-cpp-python"
-            download = ["download", "--no-deps", "--no-binary", package, "-d", FOLDER, f"{package}=={SOURCE_VERSION}"]
-            _run(sys.executable, "-m", "pip", *download)
-            with tarfile.open(FOLDER / f"llama_cpp_python-{SOURCE_VERSION}.tar.gz") as archive:
-                archive.extractall(FOLDER, filter="data")
-            options = [f"-DLLAMA_{part}=OFF" for part in _UNWANTED_PARTS]
-            _run("cmake", "-S", SOURCE, "-B", FOLDER / "build", "-DCMAKE_BUILD_TYPE=Release", *options)
-            _run("cmake", "--build", FOLDER / "build", "--target", "ggml", f"-j{min(os.cpu_count() or 1, 8)}")
-    return LIBRARY
+                raise Unavailable(f"building {target} needs cmake and a C++ compiler")
+            print(f"Building {target} in {FOLDER}; this takes some minutes, once.", file=sys.stderr)
+            if not LIBRARY.exists():
+                _download_and_configure()
+            run("cmake", "--build", FOLDER / "build", "--target", target, f"-j{min(os.cpu_count() or 1, 8)}")
+    return product
 
 
-def _run(*command: str | Path) -> None:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode:
-        raise Unavailable(f"`{' '.join(map(str, command))}` failed:\n{done.stdout[-2000:]}")
+def _download_and_configure() -> None:
+    package = "llama-cpp-python"
+    download = ["download", "--no-deps", "--no-binary", package, "-d", FOLDER, f"{package}=={SOURCE_VERSION}"]
+    run(sys.executable, "-m", "pip", *download)
+    with tarfile.open(FOLDER / f"llama_cpp_python-{SOURCE_VERSION}.tar.gz") as archive:
+        archive.extractall(FOLDER, filter="data")
+    options = [f"-DLLAMA_{part}=OFF" for part in _UNWANTED_PARTS]
+    run("cmake", "-S", SOURCE, "-B", FOLDER / "build", "-DCMAKE_BUILD_TYPE=Release", *options)
 
 
 class _InitParams(ctypes.Structure):

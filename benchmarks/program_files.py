@@ -1,0 +1,157 @@
+"""The files that llama.cpp and whisper.cpp read: models, converted from their publishers' weights, and speech."""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes  # noqa: F401 (gives NumPy the bfloat16 of SmolLM2's weights)
+import numpy as np
+
+from benchmarks import native_ggml
+from benchmarks.peer_cache import ROOT, made, run
+
+SMOLLM2_TYPES = ("f16", "q8_0", "q4_0", "q4_k_m")
+SENTENCE = "This computer can understand what you say."
+
+_FOLDER = ROOT / "models"
+_SAMPLE_RATE = 16000
+
+_WHISPER_MAGIC = 0x67676D6C
+_WHISPER_SIZES = (
+    "vocab_size",
+    *("max_source_positions", "d_model", "encoder_attention_heads", "encoder_layers"),
+    *("max_target_positions", "d_model", "decoder_attention_heads", "decoder_layers"),
+    "num_mel_bins",
+)
+# transformers' names, and whisper.cpp's. They are replaced in this order.
+_WHISPER_NAMES = {
+    "model.": "",
+    "encoder.layer_norm": "encoder.ln_post",
+    "final_layer_norm": "mlp_ln",
+    "layer_norm": "ln",
+    "layers": "blocks",
+    "self_attn": "attn",
+    "encoder_attn": "cross_attn",
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "out_proj": "out",
+    "fc1": "mlp.0",
+    "fc2": "mlp.2",
+    "embed_positions.weight": "positional_embedding",
+    "embed_tokens": "token_embedding",
+}
+
+
+def smollm2(type: str) -> Path:
+    """SmolLM2-135M-Instruct as a GGUF file, in one of `SMOLLM2_TYPES`."""
+
+    def quantise(path: Path) -> None:
+        run(native_ggml.build("llama-quantize"), smollm2("f16"), path, type)
+
+    return made(_FOLDER / f"smollm2-135m-{type}.gguf", _write_smollm2 if type == "f16" else quantise)
+
+
+def whisper_tiny() -> Path:
+    """In whisper.cpp's own format, with f16 weights."""
+    return made(_FOLDER / "whisper-tiny.bin", _write_whisper)
+
+
+def speech() -> Path:
+    """`SENTENCE` as espeak-ng says it, in a 16 kHz wav file."""
+    return made(_FOLDER / "speech.wav", _write_speech)
+
+
+def _download(repository: str) -> tuple[Path, dict[str, np.ndarray]]:
+    """The folder of a model's settings, and its weights."""
+    from huggingface_hub import snapshot_download
+    from safetensors.numpy import load_file
+
+    folder = Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
+    return folder, load_file(folder / "model.safetensors")
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def _write_smollm2(path: Path) -> None:
+    folder, weights = _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = _read_json(folder / "config.json")
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name("SmolLM2-135M-Instruct")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+    tokens, token_types = _vocabulary(_read_json(folder / "tokenizer.json"))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(token_types)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    for name, array in weights.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # transformers rotates the two halves of a head against each other, and llama.cpp rotates neighbours.
+            array = array.reshape(-1, 2, head_size // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+        stored = array.astype(np.float16 if array.ndim == 2 else np.float32)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _vocabulary(tokenizer: Any) -> tuple[list[str], list[gguf.TokenType]]:
+    numbers, special = tokenizer["model"]["vocab"], {each["content"] for each in tokenizer["added_tokens"]}
+    tokens = sorted(numbers, key=numbers.get)
+    return tokens, [gguf.TokenType.CONTROL if each in special else gguf.TokenType.NORMAL for each in tokens]
+
+
+def _write_whisper(path: Path) -> None:
+    folder, weights = _download("openai/whisper-tiny")
+    config = _read_json(folder / "config.json")
+    mel_filters = np.array(_read_json(folder / "preprocessor_config.json")["mel_filters"], "<f4")
+    tokens, _ = _vocabulary(_read_json(folder / "tokenizer.json"))
+    byte_of = {letter: byte for byte, letter in gguf.vocab.bytes_to_unicode().items()}
+    with path.open("wb") as file:
+        file.write(_integers(_WHISPER_MAGIC, *(config[size] for size in _WHISPER_SIZES), gguf.LlamaFileType.MOSTLY_F16))
+        file.write(_integers(*mel_filters.shape) + mel_filters.tobytes())
+        file.write(_integers(len(tokens)))
+        file.writelines(_integers(len(token)) + bytes(byte_of[letter] for letter in token) for token in tokens)
+        file.writelines(_whisper_tensor(name, array) for name, array in weights.items())
+
+
+def _whisper_tensor(name: str, array: np.ndarray) -> bytes:
+    for theirs, ours in _WHISPER_NAMES.items():
+        name = name.replace(theirs, ours)
+    is_f16 = array.ndim > 1 and not name.endswith("positional_embedding")
+    ne = (1, array.size) if name.endswith(("conv1.bias", "conv2.bias")) else array.shape[::-1]
+    return (
+        _integers(len(ne), len(name), is_f16, *ne) + name.encode() + array.astype("<f2" if is_f16 else "<f4").tobytes()
+    )
+
+
+def _integers(*values: int) -> bytes:
+    return struct.pack(f"<{len(values)}i", *values)
+
+
+def _write_speech(path: Path) -> None:
+    from scipy.io import wavfile
+    from scipy.signal import resample_poly
+
+    run("espeak-ng", "-v", "en-us", "-s", "140", "-w", path, SENTENCE)
+    rate, samples = wavfile.read(path)
+    resampled = resample_poly(samples.astype(np.float32), _SAMPLE_RATE, rate)
+    wavfile.write(path, _SAMPLE_RATE, resampled.clip(-(2**15), 2**15 - 1).astype(np.int16))
