@@ -138,6 +138,7 @@ from foldwise.frontends.ggml.convolution import (
     im2col_3d,
     ssm_conv,
 )
+from foldwise.frontends.ggml.gguf_file import load_gguf
 from foldwise.frontends.ggml.indexing import (
     acc,
     acc_inplace,
@@ -329,6 +330,7 @@ __all__ = [
     "l2_norm",
     "l2_norm_inplace",
     "leaky_relu",
+    "load_gguf",
     "log",
     "log_inplace",
     "mean",
