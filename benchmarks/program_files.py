@@ -1,4 +1,4 @@
-"""The files that llama.cpp and whisper.cpp read: models, converted from their publishers' weights, and speech."""
+"""The files that llama.cpp and whisper.cpp read: models, converted from their publishers' weights, speech and text."""
 
 import json
 import struct
@@ -62,6 +62,18 @@ def whisper_tiny() -> Path:
 def speech() -> Path:
     """`SENTENCE` as espeak-ng says it, in a 16 kHz wav file."""
     return made(_FOLDER / "speech.wav", _write_speech)
+
+
+def text() -> Path:
+    """Some 1,200 tokens that SmolLM2 wrote, to measure perplexity on."""
+
+    def sample(path: Path) -> None:
+        prompt = ("-p", "The history of bridges begins", "-no-cnv", "-c", "2048", "-n", "1200")
+        sampler = ("--seed", "1", "--temp", "1", "--ignore-eos")
+        done = run(native_ggml.build("llama-completion"), "-m", smollm2("f16"), *prompt, *sampler)
+        path.write_text(done.stdout, encoding="utf-8")
+
+    return made(_FOLDER / "text.txt", sample)
 
 
 def _download(repository: str) -> tuple[Path, dict[str, np.ndarray]]:

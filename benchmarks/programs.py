@@ -45,6 +45,7 @@ def main() -> None:
         print(program_files.smollm2(type))
     print(program_files.whisper_tiny())
     print(program_files.speech())
+    print(program_files.text())
 
 
 if __name__ == "__main__":
