@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 from gguf import TokenType
-from tokenizers import CompiledTokenizer, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import foldwise as fw
 from foldwise.frontends import ggml
 from foldwise.frontends.ggml.gguf_file import GGUFFile
 
 CONTEXT = 512
-WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def norm(file: GGUFFile, name: str, x: ggml.Tensor) -> ggml.Tensor:
@@ -79,17 +78,17 @@ def generate(model: fw.Model, prompt: Sequence[int], end: int) -> Iterator[int]:
             yield tokens[-1]
 
 
-def make_tokenizer(metadata: Mapping[str, Any]) -> CompiledTokenizer:
+def make_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     tokens, types, merges = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges"))
     numbers = {token: number for number, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(numbers, [tuple(merge.split(" ")) for merge in merges], byte_level=True))
-    digits, words = pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.Split(Regex(WORD))
+    tokenizer = Tokenizer(models.BPE(numbers, [tuple(merge.split(" ")) for merge in merges]))
+    digits, words = pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, words])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(
         [token for token, type in zip(tokens, types, strict=True) if type == TokenType.CONTROL]
     )
-    return tokenizer.compile()
+    return tokenizer
 
 
 def main() -> None:
@@ -108,10 +107,10 @@ def main() -> None:
         parser.error(f"the prompt needs 1 to {CONTEXT} tokens, but has {len(prompt)}")
 
     tokens = generate(fw.compile(smollm2(file)), prompt, file.metadata["tokenizer.ggml.eos_token_id"])
-    stream = tokenizer.decode_stream(prompt)
+    stream = decoders.DecodeStream(prompt)
     print(arguments.prompt, end="", flush=True)
     for token in islice(tokens, max(arguments.tokens, 0)):
-        print(stream.step(token) or "", end="", flush=True)
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
     print()
 
 

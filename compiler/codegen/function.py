@@ -36,6 +36,7 @@ class Function:
         self.pointers: dict[str, Term] = {}
         self._declared: dict[Buffer, Any] = {}
         self._cells: dict[str, Any] = {}
+        self._imports: set[str] = set()
         self._declarations: list[Statement] = []
         self._allocations: list[Statement] = []
         self._blocks: list[list[Statement]] = [[]]
@@ -45,6 +46,12 @@ class Function:
 
     def evaluate(self, call: Term) -> None:
         self.add(tirx.Evaluate(call))
+
+    def import_llvm(self, source: str) -> None:
+        """Functions in LLVM's own language, for what TIR cannot say. `call_extern` reaches them, and inlines them."""
+        if source not in self._imports:
+            self._imports.add(source)
+            self._declarations.append(tirx.AttrStmt(0, "pragma_import_llvm", source, tirx.Evaluate(0)))
 
     def bind(self, term: Term, name: str = "t", *, is_data: bool = False) -> Term:
         """A name for `term`, so that it is computed once, and here. Only an index may be seen through that name."""

@@ -51,7 +51,7 @@ def runner(architecture: str) -> dict[str, Any]:
     atomics = _ATOMICS.replace("PAUSE", _PAUSES[architecture])
 
     def run(function: Function, *arguments: Term) -> None:
-        function.add(tirx.AttrStmt(0, "pragma_import_llvm", atomics, tirx.Evaluate(0)))
+        function.import_llvm(atomics)
         _run(function, *arguments)
 
     return exported("run", 5, run) | exported("serve", 2, _serve)

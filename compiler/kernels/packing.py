@@ -34,6 +34,17 @@ class Panels(Packing):
 
 
 @dataclass(frozen=True)
+class PairedPanels(Packing):
+    """`Panels` as `[batch, panels, depth / 2, width, 2]`, for an instruction that takes two steps of the depth."""
+
+    width: int
+
+    def apply(self, weights: Array) -> Array:
+        panels = Panels(self.width).apply(weights)
+        return panels.reshape(*panels.shape[:2], -1, 2, self.width).swapaxes(-1, -2)
+
+
+@dataclass(frozen=True)
 class GroupsInside(Packing):
     """`[depth, batch, columns]`, so that a vector spans neighbouring groups of a convolution."""
 

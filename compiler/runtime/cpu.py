@@ -19,6 +19,9 @@ from foldwise.compiler.runtime.executor import Executor
 from foldwise.compiler.runtime.outputs import output_maker
 from foldwise.compiler.runtime.team import Runner, load_code, runner_of
 
+# `array.ctypes.data` takes a microsecond or two. In NumPy's ABI, that pointer follows the object's header.
+_DATA, _address_at = object.__basicsize__, ctypes.c_void_p.from_address
+
 
 class Record(NamedTuple):
     function: Any
@@ -89,7 +92,7 @@ class CpuExecutor(Executor):
             bases = (ctypes.c_int64 * (2 + len(arrays)))()
             frame = _Frame(allocate(self.arena_bytes), bases, ctypes.addressof(bases))
             bases[:2] = [frame.arena.ctypes.data, self.executable.weights.ctypes.data]
-        frame.bases[2:] = [array.ctypes.data for array in arrays]
+        frame.bases[2:] = [_address_at(id(array) + _DATA).value or 0 for array in arrays]
         return frame
 
 

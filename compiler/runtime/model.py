@@ -17,6 +17,7 @@ from foldwise.compiler.runtime.arguments import as_arrays, by_name
 from foldwise.compiler.runtime.executor import Executor, Interpreter
 
 _MOST_SHAPES_KEPT = 16
+_READY = 0x101  # NumPy's flags for row-major and aligned
 
 
 class Model:
@@ -34,17 +35,24 @@ class Model:
         self._made_state: dict[str, Array] | None = None
         self._template = source if isinstance(source, Template) else None
         self._latest: Executor | None = None
+        self._forms: list[tuple[object, ...]] | None = None
         if isinstance(source, Template):
             self.input_names, self.output_names = source.input_names, source.output_names
         else:
             self._latest = source if isinstance(source, Executor) else build(source)
             self.input_names, self.output_names = tuple(source.signature.inputs), tuple(source.signature.outputs)
+            if not source.signature.states:
+                self._forms = [(each.shape, each.dtype.numpy, _READY) for each in source.signature.inputs.values()]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Inputs by name, as NumPy arrays or DLPack tensors. The outputs are the caller's to keep.
 
         If a CUDA model is given any input on the GPU, its outputs stay there, as DLPack tensors.
         """
+        if type(inputs) is dict and len(inputs) == len(self.input_names):
+            given = list(map(inputs.get, self.input_names))
+            if self._takes_as_they_are(given):
+                return dict(zip(self.output_names, self._executor.run(given, ()), strict=False))
         executor, arrays = self._prepare(inputs)
         states = list(self._state.values())
         if states:
@@ -54,8 +62,11 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Inputs by position or keyword. Gives an array, or a tuple of them if there are several outputs."""
-        outputs = tuple(self.run(by_name(self.input_names, inputs, named)).values())
-        return outputs[0] if len(outputs) == 1 else outputs
+        if not named and self._takes_as_they_are(inputs):
+            outputs = self._executor.run(inputs, ())
+        else:
+            outputs = list(self.run(by_name(self.input_names, inputs, named)).values())
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> list[tuple[KernelInfo, float]]:
         """Each kernel, with its least time in seconds over `repeat` whole runs. State is left as it was."""
@@ -113,6 +124,15 @@ class Model:
         if self._latest is None:
             raise ArgumentError("the model's shapes are not bound yet", hint="call it once, or compile it with dims=")
         return self._latest
+
+    def _takes_as_they_are(self, arrays: Sequence[Any]) -> bool:
+        """The usual call, which needs no conversion and no lock. It is worth a path of its own to a small model."""
+        if self._forms is None or len(arrays) != len(self._forms):
+            return False
+        for array, form in zip(arrays, self._forms, strict=False):
+            if type(array) is not np.ndarray or (array.shape, array.dtype, array.flags.num & _READY) != form:
+                return False
+        return True
 
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Executor, list[Array]]:
         arrays = as_arrays(self.input_names, inputs)

@@ -1,9 +1,10 @@
-"""The ways in which x86 sums products of bytes. Each 32-bit lane, a word, holds four steps of one dot product."""
+"""The ways in which x86 sums narrow products. Each 32-bit lane, a word, holds several steps of one dot product."""
 
 from abc import ABC, abstractmethod
 
 from tvm import tirx
 
+from foldwise.compiler.codegen.function import Function
 from foldwise.compiler.codegen.terms import Term, convert, lanes_of, like, vector_type
 from foldwise.schedules.cpu.machine import InstructionSet
 from foldwise.schedules.cpu.math import pick
@@ -16,6 +17,27 @@ _INTRINSICS = {  # by the count of words
     "dot_bytes": {16: "avx512.vpdpbusd.512"},
     "look_up_bytes": {4: "ssse3.pshuf.b.128", 8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"},
 }
+_PIN = """
+define {kind} @{name}({kind} %words) {{
+  %same = call {kind} asm sideeffect "", "=v,0"({kind} %words) nounwind memory(inaccessiblemem: readwrite)
+  ret {kind} %same
+}}
+"""
+_BF16_PAIRS = """
+declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+define <16 x float> @add_bf16_pairs(<16 x i32> %a, <16 x i32> %b, <16 x float> %total) {
+  %x = bitcast <16 x i32> %a to <32 x bfloat>
+  %y = bitcast <16 x i32> %b to <32 x bfloat>
+  %sum = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %total, <32 x bfloat> %x, <32 x bfloat> %y)
+  ret <16 x float> %sum
+}
+"""
+
+
+def add_bf16_pairs(function: Function, a: Term, b: Term, total: Term) -> Term:
+    """In LLVM's own language, since TVM cannot name a vector of bf16."""
+    function.import_llvm(_BF16_PAIRS)
+    return tirx.call_extern("float32x16", "add_bf16_pairs", a, b, total)
 
 
 def viewed(vector: Term, element: str) -> Term:
@@ -33,6 +55,13 @@ def instruction(name: str, result: str, *operands: Term) -> Term:
 def signed_halves(words: Term) -> list[Term]:
     """The even bytes and the odd bytes, as 16-bit integers."""
     return [viewed(viewed(words, "uint16") << 8, "int16") >> 8, viewed(words, "int16") >> 8]
+
+
+def pinned(function: Function, words: Term) -> Term:
+    """`words`, computed here and no later. LLVM would reorder a tile's sums until they no longer fit the registers."""
+    kind, name = f"<{lanes_of(words)} x i32>", f"pin{lanes_of(words)}"
+    function.import_llvm(_PIN.format(kind=kind, name=name))
+    return function.bind(tirx.call_extern(str(words.ty.dtype), name, words))
 
 
 class Dot(ABC):

@@ -16,8 +16,7 @@ from foldwise.schedules.cpu.staging import (
     emit_panels,
     finishing_along_rows,
     runs_along_last_axis,
-    stage,
-    stage_padded,
+    with_staged_left,
 )
 from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, is_tileable, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
@@ -46,28 +45,32 @@ def write_direct(plan: CpuPlan) -> None:
 def write_tiled(plan: CpuPlan) -> None:
     with finishing_along_rows(plan) as kernel:
         whole = Contraction(kernel)
-        batch, rows, depth, columns = whole.batch, whole.row.extent, whole.depth.extent, whole.column.extent
+        batch, columns = whole.batch, whole.column.extent
         left = _tileable_left(plan, whole)
         tile = plan.knob("tile", _tiles(plan, whole, left))
         plan.notes.append(str(tile))
         right = _panels(plan, whole, tile)
         start = batch.index * (right.size // batch.extent)
         product = Product(tile, whole.row, whole.depth, columns, left, right, start, whole.finish, prefetches_rows=True)
-        narrow = _narrow_weights(whole, product)
-        if narrow:
-            product = replace(product, right=replace(right, dtype=DType.f32))
+        write_jobs(plan, batch, product, _narrow_weights(whole, product))
 
-        workers = plan.workers_for(batch.extent * depth * tile.cycles(rows, columns))
-        jobs = _Jobs.choose(plan, product, workers // math.gcd(workers, batch.extent))
-        prefetch = not narrow and plan.knob("prefetch", [True, False]) and tile.count(rows) >= 3 * jobs.chunks
-        counts = [batch.extent, jobs.chunks, jobs.blocks]
-        with plan.phase(workers) as (scope, team), team.loops(scope.function, counts) as (item, chunk, block):
-            scope, tiles = scope.at(batch, item), part(tile.count(rows), jobs.chunks, chunk)
-            panels = part(tile.panels(columns), jobs.blocks, block)
-            if narrow:
-                size = -(-tile.panels(columns) // jobs.blocks) * product.panel_size
-                scope, product = _widen(scope, product, narrow, panels, plan.scratch(scope, team, DType.f32, size))
-            emit_tiles(scope, product, tiles, panels, prefetch=prefetch)
+
+def write_jobs(plan: CpuPlan, batch: Loop, product: Product, narrow: Expr | None = None) -> None:
+    """The phase that multiplies. With `narrow`, each job first widens its block of those weights."""
+    tile, rows, columns = product.tile, product.row.extent, product.columns
+    if narrow:
+        product = replace(product, right=replace(product.right, dtype=DType.f32))
+    workers = plan.workers_for(batch.extent * product.depth.extent * tile.cycles(rows, columns))
+    jobs = _Jobs.choose(plan, product, workers // math.gcd(workers, batch.extent))
+    prefetch = not narrow and plan.knob("prefetch", [True, False]) and tile.count(rows) >= 3 * jobs.chunks
+    counts = [batch.extent, jobs.chunks, jobs.blocks]
+    with plan.phase(workers) as (scope, team), team.loops(scope.function, counts) as (item, chunk, block):
+        scope, tiles = scope.at(batch, item), part(tile.count(rows), jobs.chunks, chunk)
+        panels = part(tile.panels(columns), jobs.blocks, block)
+        if narrow:
+            size = -(-tile.panels(columns) // jobs.blocks) * product.panel_size
+            scope, product = _widen(scope, product, narrow, panels, plan.scratch(scope, team, DType.f32, size))
+        emit_tiles(scope, product, tiles, panels, prefetch=prefetch)
 
 
 def _tiles(plan: CpuPlan, product: Contraction, left: Load) -> list[Tile]:
@@ -149,11 +152,7 @@ def _tileable_left(plan: CpuPlan, product: Contraction) -> Load:
     source, lanes = product.kernel.operands[0], plan.isa.lanes
     is_contiguous = source.shape[2] < lanes or runs_along_last_axis(source, lanes)
     if not (is_contiguous and is_tileable(product.left, product.depth)):
-        if product.conv is None:
-            product = product.with_operand(0, stage(plan, source))
-        else:
-            conv, image = stage_padded(plan, product.conv, source)
-            product = Contraction(replace(product.kernel, anchor=conv)).with_operand(0, image)
+        product = with_staged_left(plan, product)
     left, loops = product.left, [product.batch, product.row, product.depth]
     size = math.prod(loop.extent for loop in loops)
     if (

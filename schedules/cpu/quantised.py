@@ -17,7 +17,7 @@ from foldwise.compiler.kernels.expressions import Buffer, load
 from foldwise.compiler.kernels.packing import Interleaved
 from foldwise.compiler.ops import Matmul
 from foldwise.compiler.ops.blocks import FORMATS
-from foldwise.schedules.cpu.dots import GREATEST_ACTIVATION, dot_for, signed_halves, viewed
+from foldwise.schedules.cpu.dots import GREATEST_ACTIVATION, dot_for, pinned, signed_halves, viewed
 from foldwise.schedules.cpu.interleaved import Panel, zero_of
 from foldwise.schedules.cpu.math import pick
 from foldwise.schedules.cpu.nests import emit_nest
@@ -240,7 +240,7 @@ class _Schedule:
             weights = [function.bind(each) for each in group.words(number)]
             for record, row in zip(records, totals, strict=True):
                 activations = repeated(record, number)
-                row[:] = [function.bind(dot.add(*each, activations)) for each in zip(row, weights, strict=True)]
+                row[:] = [pinned(function, dot.add(*each, activations)) for each in zip(row, weights, strict=True)]
 
         scales, *offsets = group.factors()
         terms = []

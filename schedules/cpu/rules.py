@@ -2,13 +2,24 @@
 
 from foldwise.compiler.ops import Argsort, Attention, Scan, Scatter
 from foldwise.schedules.contractions import is_contraction
-from foldwise.schedules.cpu import attention, matmul, nests, ordered, quantised, strassen, streamed_attention, winograd
+from foldwise.schedules.cpu import (
+    attention,
+    bf16,
+    matmul,
+    nests,
+    ordered,
+    quantised,
+    strassen,
+    streamed_attention,
+    winograd,
+)
 from foldwise.schedules.cpu.plan import CpuPlan
 from foldwise.schedules.plan import Rule, anchored_by
 
 RULES: tuple[Rule[CpuPlan], ...] = (
     Rule("int8", quantised.suits_integers, quantised.write_quantised),
     Rule("winograd", winograd.pays, winograd.write_winograd),
+    Rule("bf16", bf16.suits_pairs, bf16.write_pairs),
     Rule("strassen", strassen.pays, strassen.write_strassen),
     Rule("tiled", matmul.suits_tiles, matmul.write_tiled),
     Rule("direct", is_contraction, matmul.write_direct),

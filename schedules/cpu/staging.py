@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from foldwise.compiler.ir import DType, Shape
 from foldwise.compiler.ir.index import Index, Loop, flat, ravel, split_at_digits, unravel
-from foldwise.compiler.kernels.contractions import tabulate
+from foldwise.compiler.kernels.contractions import Contraction, tabulate
 from foldwise.compiler.kernels.expressions import ZERO, Anchored, Buffer, Expr, cast, load
 from foldwise.compiler.kernels.kernel import Kernel, Operand
 from foldwise.compiler.kernels.stores import Store
@@ -34,11 +34,11 @@ def runs_along_last_axis(operand: Operand, least: int) -> bool:
     return all(run_length(each.index, last) >= min(least, last.extent) for each in loads)
 
 
-def stage(plan: CpuPlan, operand: Operand) -> Operand:
-    """A row-major f32 copy."""
-    copy = plan.workspace(DType.f32, operand.loop.extent)
+def stage(plan: CpuPlan, operand: Operand, dtype: DType = DType.f32) -> Operand:
+    """A row-major copy. Storing rounds it to `dtype`."""
+    copy = plan.workspace(dtype, operand.loop.extent)
     nest_phase(plan, [operand.loop], Store(copy, operand.loop.index, cast(operand.value, DType.f32)))
-    return replace(operand, value=load(copy, operand.loop.index))
+    return Operand(operand.shape, operand.loop, load(copy, operand.loop.index))
 
 
 def with_contiguous_left(plan: CpuPlan, kernel: Kernel) -> Kernel:
@@ -46,15 +46,15 @@ def with_contiguous_left(plan: CpuPlan, kernel: Kernel) -> Kernel:
     return kernel if runs_along_last_axis(left, LINE) else replace(kernel, operands=(stage(plan, left), *others))
 
 
-def stage_padded(plan: CpuPlan, conv: Conv, image: Operand) -> tuple[Conv, Operand]:
-    """An f32 copy of the image with its padding, and the convolution of that copy.
+def stage_padded(plan: CpuPlan, conv: Conv, image: Operand, dtype: DType = DType.f32) -> tuple[Conv, Operand]:
+    """A copy of the image with its padding, and the convolution of that copy.
 
     It is channels-last, unless there are too few channels to transpose by vectors.
     """
     items, _, channels = image.shape
     padded = tuple(window.padded(size) for window, size in zip(conv.windows, conv.image, strict=True))
     is_planar = channels < plan.isa.lanes and not runs_along_last_axis(image, channels)
-    copy = plan.workspace(DType.f32, items * math.prod(padded) * channels)
+    copy = plan.workspace(dtype, items * math.prod(padded) * channels)
 
     def position(item: Index, place: Sequence[Index], channel: Index) -> Index:
         if is_planar:
@@ -120,3 +120,11 @@ def finishing_along_rows(plan: CpuPlan) -> Iterator[Kernel]:
     yield replace(kernel, value=element, result=product, position=kernel.loop.index)
     index = unravel(kernel.loop.index, kernel.shape)
     nest_phase(plan, [kernel.loop], kernel.finish(load(product, kernel.loop.index), *index))
+
+
+def with_staged_left(plan: CpuPlan, product: Contraction, dtype: DType = DType.f32) -> Contraction:
+    source = product.kernel.operands[0]
+    if product.conv is None:
+        return product.with_operand(0, stage(plan, source, dtype))
+    conv, image = stage_padded(plan, product.conv, source, dtype)
+    return Contraction(replace(product.kernel, anchor=conv)).with_operand(0, image)

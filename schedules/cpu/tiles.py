@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -17,6 +18,7 @@ from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat, split_at_digits
 from foldwise.compiler.kernels.expressions import Buffer, Expr, Load, load
 from foldwise.compiler.kernels.stores import Store
+from foldwise.schedules.cpu.dots import add_bf16_pairs
 from foldwise.schedules.cpu.machine import InstructionSet
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.plan import Span
@@ -95,7 +97,7 @@ class Product:
     depth: Loop
     columns: int
     left: Load
-    """It passes `is_tileable`."""
+    """It passes `is_tileable`, or else it and `right` are u32 words that each hold two steps in bf16."""
     right: Buffer
     right_start: Index
     """Where the `[panels, depth, width]` of this product start."""
@@ -202,6 +204,7 @@ def _multiply(
     most = min(scope.isa.unrolling, inner.extent)
     unrolling = next((count for count in (most, most - 1) if count > 1 and inner.extent % count == 0), most)
     rounds, rest = divmod(inner.extent, unrolling)
+    multiply_add = partial(add_bf16_pairs, function) if left.dtype is DType.u32 else scope.arithmetic.fma
 
     def step(scope: VectorScope) -> None:
         offset, panel_row = function.bind(scope.index(along_depth)), right + scope.index(depth) * tile.width
@@ -209,7 +212,7 @@ def _multiply(
         for start, row in zip(row_starts, totals, strict=True):
             element = function.bind(spread(function.read(left.buffer, start + offset), tile.lanes))
             for vector, total in zip(vectors, row, strict=True):
-                total.set(scope.arithmetic.fma(element, vector, total.get()))
+                total.set(multiply_add(element, vector, total.get()))
 
     # Inline, an epilogue's constants would push the totals out of the registers.
     with function.outlined("tile"):

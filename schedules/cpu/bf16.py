@@ -1,0 +1,42 @@
+"""`precision="bf16"`: the register tile takes two steps of the depth with each instruction, and sums in f32."""
+
+from dataclasses import replace
+
+from foldwise.compiler.ir import DType
+from foldwise.compiler.ir.index import Loop
+from foldwise.compiler.kernels.contractions import Contraction
+from foldwise.compiler.kernels.expressions import Buffer, Load, load
+from foldwise.compiler.kernels.packing import PairedPanels
+from foldwise.schedules.cpu.matmul import suits_tiles, write_jobs
+from foldwise.schedules.cpu.plan import CpuPlan
+from foldwise.schedules.cpu.staging import finishing_along_rows, with_staged_left
+from foldwise.schedules.cpu.tiles import Product, tiles_for
+
+
+def suits_pairs(plan: CpuPlan) -> bool:
+    """The weights are constant, and a pair of steps is a pair of neighbouring channels."""
+    if plan.machine.precision != "bf16" or not plan.isa.has_bf16_dots or not suits_tiles(plan):
+        return False
+    (left, weights), product = plan.kernel.operands, Contraction(plan.kernel)
+    channels = left.shape[2] // (product.batch.extent if product.conv else 1)
+    return weights.constant is not None and channels % 2 == 0 and channels >= plan.isa.lanes
+
+
+def write_pairs(plan: CpuPlan) -> None:
+    with finishing_along_rows(plan) as kernel:
+        whole = with_staged_left(plan, Contraction(kernel), DType.bf16)
+        batch, columns, weights = whole.batch, whole.column.extent, kernel.operands[1].constant
+        pair = Loop("pair", whole.depth.extent // 2)
+        first = whole.left.substitute({whole.depth: pair.index * 2})
+        assert isinstance(first, Load) and weights
+        tile = plan.knob("tile", tiles_for(plan.isa, whole.row.extent, columns))
+        plan.notes.append(str(tile))
+        size = tile.panels(columns) * pair.extent * tile.width
+        right = _as_words(plan.packed(weights, PairedPanels(tile.width), DType.bf16, 2 * size * batch.extent))
+        left, start = load(_as_words(first.buffer), first.index // 2), batch.index * size
+        product = Product(tile, whole.row, pair, columns, left, right, start, whole.finish, prefetches_rows=True)
+        write_jobs(plan, batch, product)
+
+
+def _as_words(halves: Buffer) -> Buffer:
+    return replace(halves, dtype=DType.u32, size=halves.size // 2)
