@@ -48,22 +48,34 @@ class Start:
     peak_mib: float
 
 
+def _run(side: Side, program: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
+    done = run(*side.command(program, *arguments))
+    _check_used(done.stderr)
+    return done
+
+
+def _check_used(messages: str) -> None:
+    """`foldwise exec` says so if the program ran without it."""
+    if complaint := re.search(r"^foldwise: .*", messages, re.MULTILINE):
+        raise Unavailable(complaint[0])
+
+
 def tokens_per_second(side: Side, type: str) -> dict[str, float]:
     options = ("-m", program_files.smollm2(type), "-p", 128, "-n", 32, "-r", 3, "-o", "json")
-    tests = json.loads(run(*side.command(programs.llama("llama-bench"), *options)).stdout)
+    tests = json.loads(_run(side, programs.llama("llama-bench"), *options).stdout)
     return {
         f"tg{test['n_gen']}" if test["n_gen"] else f"pp{test['n_prompt']}": max(test["samples_ts"]) for test in tests
     }
 
 
 def encoder_milliseconds(side: Side) -> float:
-    done = run(*side.command(programs.whisper("whisper-bench"), "-m", program_files.whisper_tiny()))
+    done = _run(side, programs.whisper("whisper-bench"), "-m", program_files.whisper_tiny())
     return _figure(r"encode time =\s*([\d.]+) ms", done.stderr)
 
 
 def perplexity(side: Side, type: str) -> float:
     options = ("-m", program_files.smollm2(type), "-f", program_files.text(), "-c", 256, "-b", 256, "--chunks", 4)
-    done = run(*side.command(programs.llama("llama-perplexity"), *options))
+    done = _run(side, programs.llama("llama-perplexity"), *options)
     return _figure(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)
 
 
@@ -86,6 +98,7 @@ def start(side: Side, words: int, cache: str) -> Start:
         messages = log.read()
     if status:
         raise Unavailable(f"`{' '.join(command)}` failed:\n{messages[-2000:]}")
+    _check_used(messages)
     return Start(int(_figure(r"prompt eval time =.*?/\s*(\d+) tokens", messages)), seconds, usage.ru_maxrss / 1024)
 
 

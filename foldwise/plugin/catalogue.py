@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from foldwise.compiler.cache import cached
 from foldwise.compiler.runtime.team import Runner, load_code, runner_of
 from foldwise.plugin.routines import Routine, routine_of
-from foldwise.plugin.rows import CHUNK_SIZES, rows_of
+from foldwise.plugin.rows import CHUNK_SIZES, Rows, rows_of
 from foldwise.plugin.segments import Segment
 from foldwise.plugin.weights import Need
 from foldwise.schedules.cpu import CpuBackend
@@ -56,19 +56,24 @@ class Catalogue:
         return [chunks[segment] for segment in segments]
 
     def _chunks(self, segment: Segment, rows_vary: bool) -> list[Chunk]:
-        """A segment whose rows vary is compiled for all sizes of chunk at once, so that no later prompt waits."""
         rows = rows_of(segment)
-        if rows and any(memory.role == "weight" for memory in segment.memories) | rows_vary:
-            counts = self._row_counts.setdefault(rows.resized(CHUNK_SIZES[0]), set())
-            counts.add(rows.total)
-            if rows_vary or len(counts) > 1:
-                if not counts.issuperset(CHUNK_SIZES):
-                    counts.update(CHUNK_SIZES)
-                    for size in CHUNK_SIZES:
-                        routine_of(rows.resized(size), self.backend)
-                routines = {size: self._load(rows.resized(size)) for size in {size for _, size in rows.chunks()}}
-                return [Chunk(routines[size], [first * each for each in rows.pitches]) for first, size in rows.chunks()]
-        return [Chunk(self._load(segment), [0] * len(segment.memories))]
+        if not (rows and self._prepare_chunks(rows, rows_vary)):
+            return [Chunk(self._load(segment), [0] * len(segment.memories))]
+        routines = {size: self._load(rows.resized(size)) for size in dict.fromkeys(size for _, size in rows.chunks())}
+        return [Chunk(routines[size], [first * pitch for pitch in rows.pitches]) for first, size in rows.chunks()]
+
+    def _prepare_chunks(self, rows: Rows, rows_vary: bool) -> bool:
+        """If a model's count of rows varies, compile all sizes of chunk now, so that no later prompt waits."""
+        counts = self._row_counts.setdefault(rows.resized(CHUNK_SIZES[0]), set())
+        counts.add(rows.total)
+        has_weights = any(memory.role == "weight" for memory in rows.segment.memories)
+        if not (rows_vary or (has_weights and len(counts) > 1)):
+            return False
+        if not counts.issuperset(CHUNK_SIZES):
+            for size in CHUNK_SIZES:
+                routine_of(rows.resized(size), self.backend)
+            counts.update(CHUNK_SIZES)
+        return True
 
     def _load(self, segment: Segment) -> Loaded:
         if segment not in self._loaded:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from foldwise.frontends.ggml.cgraph.reading import Trace
 from foldwise.frontends.ggml.cgraph.steps import Root, Step, Window
+from foldwise.schedules.cpu import FEWEST_STREAMED_KEYS
 
 _KEY_COUNTS = tuple(4**power for power in range(6, 16))
 _ROWS_OF_A_TABLE = 1024
@@ -36,6 +37,8 @@ def widen_attention(trace: Trace) -> list[Mask]:
     for narrow, positions in users.items():
         room = min(_room(window, roots) for position in positions for window in steps[position].reads[1:3])
         count = min(room, next(count for count in _KEY_COUNTS if count >= narrow.ne[0]))
+        if count < FEWEST_STREAMED_KEYS:
+            continue
         wide = narrow._replace(memory=len(roots), offset=0).with_axis(0, count).densely()
         roots.append(Root(wide, "", 0, 0, 0, is_weight=False, is_made_here=False))
         masks.append(Mask(narrow, wide))

@@ -12,6 +12,9 @@ from foldwise.compiler.runtime.executor import Executor
 from foldwise.schedules.backend import Backend, Listing
 from foldwise.schedules.cpu.machine import Machine, instruction_set
 
+FEWEST_STREAMED_KEYS = 256
+"""From this many keys on, ggml's masked attention ignores those past the last that is not masked."""
+
 
 class CpuBackend(Backend):
     def __init__(self, model: str, threads: int, precision: str) -> None:

@@ -1,7 +1,7 @@
 """Attention over a KV cache, a block of keys at a time, with a running softmax.
 
 It stops at the last key that is not masked, so its time follows the tokens so far and not the size of the cache.
-A masked key has no effect, whatever it holds.
+What the cache holds beyond that key has no effect, even if it is NaN.
 """
 
 import math
@@ -18,6 +18,7 @@ from foldwise.compiler.kernels.expressions import ZERO, Call, Expr, Literal, Loa
 from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.ops import Attention
+from foldwise.schedules.cpu import FEWEST_STREAMED_KEYS
 from foldwise.schedules.cpu.attention import with_tileable_queries
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.plan import CpuPlan, Span, Team, part
@@ -25,7 +26,6 @@ from foldwise.schedules.cpu.staging import emit_panels, finishing_along_rows
 from foldwise.schedules.cpu.tiles import Product, emit_tiles, tiles_for
 from foldwise.schedules.cpu.vectors import VectorScope
 
-_FEWEST_KEYS = 256
 _MOST_ROWS_WITHOUT_A_MASK = 8  # more repay the packing of all the keys at once
 _LOG2_E = 1 / math.log(2)
 
@@ -35,7 +35,7 @@ def suits_streaming(plan: CpuPlan) -> bool:
     if not isinstance(op, Attention) or op.zero_rows != "masked" or plan.machine.precision == "exact":
         return False
     rows, keys, masks = operands[0].shape[1], operands[2].shape[1], len(operands) - 3
-    return keys >= _FEWEST_KEYS and (masks == 1 or (not masks and rows <= _MOST_ROWS_WITHOUT_A_MASK))
+    return keys >= FEWEST_STREAMED_KEYS and (masks == 1 or (not masks and rows <= _MOST_ROWS_WITHOUT_A_MASK))
 
 
 def write_streamed(plan: CpuPlan) -> None:

@@ -29,13 +29,17 @@ class Reader:
         nodes = {node: RawTensor.from_address(node) for node in graph.nodes[: graph.n_nodes]}
         marks_nodes = self.library.version >= (0, 10) or any(node.flags & IS_COMPUTED for node in nodes.values())
         uses = Counter(source for node in nodes.values() for source in node.src[:] if source)
+        # The scheduler cuts a graph short for a callback, such as llama-imatrix's, which may read these.
+        is_slice = nodes and not graph.size and not self.library.uid(address)
+        watched = nodes[graph.nodes[graph.n_nodes - 1]].src[:] if is_slice else []
         for address, node in nodes.items():
             if 0 in node.ne[:] or (marks_nodes and not node.flags & IS_COMPUTED):
                 continue
             if step := self.read_step(address):
                 self.trace.steps.append(step)
             is_last = uses[address] == node.src[:].count(address)
-            if is_last or node.flags & IS_OUTPUT or not graph.use_counts or graph.uses(address) > uses[address]:
+            is_read_later = not graph.use_counts or graph.uses(address) > uses[address]
+            if is_last or is_read_later or node.flags & IS_OUTPUT or address in watched:
                 self.trace.results.append((node.name.decode(errors="replace"), self._window(address)))
         return self.trace
 

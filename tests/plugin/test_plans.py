@@ -1,0 +1,125 @@
+import ctypes
+
+import numpy as np
+import pytest
+
+from foldwise.plugin import routines
+from foldwise.plugin.catalogue import Catalogue
+from foldwise.plugin.rows import CHUNK_SIZES, rows_of
+from foldwise.plugin.segments import segments_of
+from foldwise.plugin.weights import Weights
+from foldwise.schedules.cpu import CpuBackend
+from tests.plugin.traces import Tracer, new_buffer, view
+from tests.support import nmse, random
+
+HEAD, HEADS, CELLS, LAYERS = 16, 2, 600, 3
+WIDTH = HEAD * HEADS
+
+
+@pytest.fixture
+def catalogue():
+    return Catalogue(CpuBackend("", 2, "f32"))
+
+
+class Decoder:
+    """Attention layers with a KV cache, as llama.cpp builds them."""
+
+    def __init__(self):
+        self.buffer, self.past = new_buffer(), 0
+        self.embedding = random(50, WIDTH)
+        self.matrices = [[random(WIDTH, WIDTH, seed=3 * n + m) / 6 for m in range(3)] for n in range(LAYERS)]
+        self.caches = np.zeros((LAYERS, CELLS, WIDTH), np.float16)
+
+    def traced(self, count):
+        t, positions = Tracer(), np.arange(self.past, self.past + count)
+        self.past += count
+        mask = t.leaf(np.where(np.arange(self.past) <= positions[:, None], 0, -np.inf).astype(np.float16))
+        cells, shape = t.leaf(positions), (WIDTH, count)
+        x = t.op("GET_ROWS", shape, t.leaf(self.embedding, self.buffer), t.leaf(positions.astype(np.int32) * 7 % 50))
+        for matrices, cache in zip(self.matrices, map(t.leaf, self.caches), strict=True):
+            to_query, to_key, to_output = (t.leaf(each, self.buffer) for each in matrices)
+            normed = t.op("RMS_NORM", shape, x, params=[1e-5])
+            queries = view(t.mul_mat(to_query, normed), (HEAD, count, HEADS), (4, 4 * WIDTH, 4 * HEAD))
+            t.op("SET_ROWS", shape, t.mul_mat(to_key, normed), cells, into=cache)
+            keys = view(cache, (HEAD, self.past, HEADS), (2, 2 * WIDTH, 2 * HEAD))
+            mixed = t.op("FLASH_ATTN_EXT", (HEAD, HEADS, count), queries, keys, keys, mask, params=[0.25, 0.0, 0.0])
+            x = t.op("ADD", shape, t.mul_mat(to_output, view(mixed, shape, (4, 4 * WIDTH))), x)
+        return t, t.result(t.op("GET_ROWS", (WIDTH, 1), x, t.leaf(np.array([count - 1], np.int32))))
+
+
+def test_after_one_prompt_no_length_of_prompt_or_history_compiles_anything(catalogue, monkeypatch):
+    decoder, weights = Decoder(), Weights()
+    for count in (5, 1, 2, 63, 300, 17, 1, 1):
+        tracer, found = decoder.traced(count)
+        (expected,) = tracer.expected()
+        tracer.run(catalogue, weights)
+        assert nmse(found[0], expected) < 1e-6  # a key may round to the other neighbouring f16
+        assert not decoder.caches[:, decoder.past :].any()
+        if count == 1:
+            monkeypatch.setattr(routines, "plan_program", None)
+            catalogue = Catalogue(catalogue.backend)
+
+
+def test_layers_are_the_same_segments():
+    trace = Decoder().traced(9)[0].trace
+    segments = [each.segment for each in segments_of(trace.steps, trace.roots, {trace.results[0][1].memory})]
+    assert [len(segment.steps) for segment in segments] == [5, 3, 4, 3, 4, 3, 1]
+    assert len(set(segments)) == 4
+
+
+@pytest.mark.parametrize("count", [2, 3, 7, 63, 100, 257, 1000])
+def test_chunks_cover_the_rows_and_no_more(count):
+    t = Tracer()
+    y = t.op("RELU", (8, count), t.leaf(random(count, 8)))
+    chunks = rows_of(segments_of(t.trace.steps, t.trace.roots, {y.memory})[0].segment).chunks()
+    assert {row for first, size in chunks for row in range(first, first + size)} == set(range(count))
+    assert {size for _, size in chunks} <= set(CHUNK_SIZES) and len(chunks) <= 7
+
+
+def test_rows_that_meet_are_not_chunked():
+    t = Tracer()
+    x = t.op("RELU", (8, 8), t.leaf(random(8, 8)))
+    y = t.mul_mat(x, x)
+    assert rows_of(segments_of(t.trace.steps, t.trace.roots, {y.memory})[0].segment) is None
+
+
+def test_a_result_may_lie_over_an_operand_that_fusion_still_reads(catalogue):
+    t, memory = Tracer(), random(64, 64)
+    x = t.leaf(memory)
+    product = t.mul_mat(t.leaf(random(64, 64, seed=1)), x)
+    found = t.result(t.op("RELU", (64, 64), product, over=memory))
+    (expected,) = t.expected()
+    t.run(catalogue, Weights())
+    assert nmse(found, expected) < 1e-12
+
+
+def test_a_read_sees_an_earlier_write_through_another_view_but_no_later_one(catalogue):
+    t, memory = Tracer(), np.zeros(12, np.float32)
+    whole, ones = t.leaf(memory), t.leaf(np.ones(8, np.float32))
+    before = t.result(t.op("CONT", (12,), whole))
+    t.op("CPY", (8,), ones, into=view(whole, (8,), (4,))._replace(offset=8))
+    after = t.result(t.op("CONT", (6,), view(whole, (6,), (8,))))
+    t.run(catalogue, Weights())
+    assert (before.tolist(), after.tolist()) == ([0] * 12, [0, 1, 1, 1, 1, 0])
+
+
+@pytest.mark.parametrize(("slot", "arguments"), [(0, 0), (3, 4), (4, 4)], ids=["free", "memset", "set"])
+def test_weights_are_packed_again_once_ggml_changes_their_buffer(catalogue, slot, arguments):
+    weights, buffer, w, x, calls = Weights(), new_buffer(), random(16, 8), random(3, 8), []
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * (1 + arguments))
+    original = signature(lambda *given: calls.append(given))
+    buffer[slot] = ctypes.cast(original, ctypes.c_void_p).value
+
+    def product():
+        t = Tracer()
+        found = t.result(t.mul_mat(t.leaf(w, buffer), t.leaf(x)))
+        t.run(catalogue, weights)
+        return found
+
+    first = product()
+    w *= 2
+    np.testing.assert_array_equal(product(), first)
+    given = (ctypes.addressof(buffer), *range(1, 1 + arguments))
+    signature(buffer[slot])(*given)
+    assert calls == [given]
+    np.testing.assert_array_equal(product(), 2 * first)

@@ -1,0 +1,65 @@
+"""Traces like those that ggml's graphs give, over NumPy's memory, so that plans are tested with no ggml."""
+
+import ctypes
+import struct
+
+import numpy as np
+
+import foldwise as fw
+from foldwise.compiler.ir import DType
+from foldwise.compiler.kernels.memory import allocate
+from foldwise.frontends.ggml.cgraph.importing import graph_of
+from foldwise.frontends.ggml.cgraph.reading import Trace
+from foldwise.frontends.ggml.cgraph.steps import Root, Step, Window
+from foldwise.plugin.plans import ARENA, plan_of
+
+
+def new_buffer():
+    """A `ggml_backend_buffer` whose functions are all absent."""
+    return (ctypes.c_void_p * 20)()
+
+
+class Tracer:
+    def __init__(self):
+        self.trace, self.arrays = Trace(), {}
+
+    def leaf(self, array, buffer=None):
+        return self._root(array, ctypes.addressof(buffer) if buffer else 0, is_made_here=False)
+
+    def op(self, name, ne, *sources, params=(), into=None, over=None):
+        """The result is the window `into`, or else a new tensor, which lies `over` that array if there is one."""
+        result = into or self._root(np.zeros(ne[::-1], np.float32) if over is None else over, 0, is_made_here=True)
+        words = b"".join(struct.pack("=f" if isinstance(each, float) else "=i", each) for each in params)
+        self.trace.steps.append(Step(name, words.ljust(64, b"\0"), sources, result))
+        return result
+
+    def mul_mat(self, weights, x, **options):
+        return self.op("MUL_MAT", (weights.ne[1], x.ne[1]), weights, x, **options)
+
+    def result(self, window):
+        self.trace.results.append((f"result{len(self.trace.results)}", window))
+        return self.arrays[window.memory]
+
+    def expected(self):
+        """From the same steps as one graph, on the reference target."""
+        model = fw.compile(graph_of(self.trace, lambda root: False), "reference")
+        for name, state in model.state.items():
+            state[...] = self.arrays[int(name)].reshape(state.shape)
+        return list(model.run({}).values())
+
+    def run(self, catalogue, weights):
+        plan = plan_of(self.trace, catalogue, weights)
+        arena, bases = allocate(plan.arena_bytes), (ctypes.c_int64 * 2)()
+        arena[:], bases[ARENA] = 0xFF, arena.ctypes.data
+        plan.table.run(ctypes.addressof(bases))
+
+    def _root(self, array, buffer, is_made_here):
+        memory, ne = len(self.trace.roots), (*array.shape[::-1], 1, 1, 1)[:4]
+        window = Window(memory, DType.of(array.dtype).name, ne, ()).densely()
+        self.arrays[memory] = array
+        self.trace.roots.append(Root(window, str(memory), array.ctypes.data, buffer, 0, bool(buffer), is_made_here))
+        return window
+
+
+def view(window, ne, nb):
+    return window.with_sizes((*ne, 1, 1, 1)[:4], (*nb, 0, 0, 0)[:4])
