@@ -2,10 +2,12 @@
 
 import io
 import os
+import signal
 import sys
 import warnings
 from argparse import Action, ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -31,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         options = _parser().parse_args(arguments)
-        with warnings.catch_warnings():
+        with _second_ctrl_c_kills(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"foldwise: warning: {message}", file=sys.stderr)
             _module_of(options.command).main(options)
         print(end="", flush=True)
@@ -47,6 +49,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _flush_or_drop_output()
         return _fail(str(error))
     return 0
+
+
+@contextmanager
+def _second_ctrl_c_kills() -> Iterator[None]:
+    """The first waits for the threads that are in LLVM. If Python exited without them, they would abort it."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        with suppress(ValueError):  # only the main thread has signals
+            signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _fail(message: str) -> int:

@@ -18,13 +18,16 @@ WRITERS = {
 }
 
 INTERRUPT_THE_FIRST_KERNEL = """
-import os, signal
+import os, signal, time
 from foldwise.schedules.cpu import CpuBackend
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 generate = CpuBackend.generate
 def interrupted(*arguments):
     CpuBackend.generate = generate
-    os.kill(os.getpid(), signal.SIGINT)
+    for _ in range({presses}):
+        os.kill(os.getpid(), signal.SIGINT)
+        while signal.getsignal(signal.SIGINT) != signal.SIG_DFL:  # until the main thread has taken it
+            time.sleep(0.01)
     return generate(*arguments)
 CpuBackend.generate = interrupted
 """
@@ -67,10 +70,11 @@ def test_a_kill_in_mid_write_leaves_the_old_file(old_files, writer):
     assert contents("[!.]*") == old_files and 200 in map(len, contents(".foldwise-*.tmp").values())
 
 
-def test_ctrl_c_in_a_compile(old_files, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("presses", "status"), [(1, 130), (2, -signal.SIGINT)])
+def test_ctrl_c_in_a_compile(old_files, tmp_path, monkeypatch, presses, status):
     monkeypatch.setenv("FOLDWISE_CACHE", str(tmp_path / "cache"))
-    done = command(*WRITERS[".fw"], fault=INTERRUPT_THE_FIRST_KERNEL)
-    assert (done.returncode, done.stderr) == (130, "") and contents() == old_files
+    done = command(*WRITERS[".fw"], fault=INTERRUPT_THE_FIRST_KERNEL.format(presses=presses))
+    assert (done.returncode, done.stderr) == (status, "") and contents() == old_files
     np.testing.assert_array_equal(fw.compile("old.fwir")(X), Y)
 
 
