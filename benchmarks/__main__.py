@@ -4,26 +4,25 @@ Needs the `peers` extra, and the `export` extra the first time that a model is u
 """
 
 import argparse
-import json
 import os
 import signal
 import sys
 import textwrap
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import footprint, host, report, timing
-from benchmarks.case import BenchmarkError, Case
+from benchmarks import page, record, report
+from benchmarks.case import PEERS, BenchmarkError
 from benchmarks.catalogue import CASES, GROUPS
-from benchmarks.engines import ENGINES, Settings
-from benchmarks.footprint import Footprint
-from benchmarks.timing import Timing
+from benchmarks.engines import BF16_ENGINES, ENGINES, Settings
+from benchmarks.plan import Plan
+from benchmarks.record import Run
+from benchmarks.sections import SECTIONS
 from foldwise import Error
-from foldwise.compiler.files import atomic_write
 
 DEFAULT_GROUPS = ["ops", "resnet50"]
+FIXED_BY_SECTIONS = ("names", "threads", "engines", "precision", "peak", "json")
 
 
 def positive(text: str) -> int:
@@ -52,60 +51,95 @@ def parse_arguments() -> argparse.Namespace:
     option("--threads", type=positive, default=Settings.threads, help="for every engine (default: %(default)s)")
     option("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="those to time (default: all)")
     option("--target", default=Settings.target, help="Foldwise's, such as cpu:haswell (default: %(default)s)")
-    option("--precision", choices=("f32", "exact"), default=Settings.precision, help="Foldwise's (default: f32)")
+    precisions = ("f32", "exact", "bf16")
+    option("--precision", choices=precisions, default="f32", help="Foldwise's; bf16 is OpenVINO's too (default: f32)")
+    option("--peak", action="store_true", help="also time an FMA loop and `exact`, for the shares of the peak")
     option("--rounds", type=positive, default=5, help="turns that each engine gets (default: %(default)s)")
     option("--budget", type=float, default=0.2, metavar="SECONDS", help="length of a turn (default: %(default)s)")
     option("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
     mode("--footprint", action="store_true", help="report compile time and memory instead of speed")
     mode("--fetch", action="store_true", help="only download and export the models")
+    mode("--record", type=Path, metavar="FILE", help="measure sections of the docs page, and put them in this record")
+    option("--sections", nargs="+", choices=SECTIONS, metavar="NAME", help=f"of {', '.join(SECTIONS)} (default: all)")
+    mode("--render", type=Path, metavar="FILE", help="write this record's figures into the performance.md beside it")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in GROUPS and name not in CASES]:
         parser.error(f"there is no case or group named {', '.join(unknown)}; --help lists them")
-    if missing := [peer for peer in ("onnxruntime", "openvino") if peer in arguments.engines and not find_spec(peer)]:
+    if arguments.sections and not arguments.record:
+        parser.error("--sections needs --record FILE")
+    given = [name for name in FIXED_BY_SECTIONS if getattr(arguments, name) != parser.get_default(name)]
+    if arguments.record and given:
+        parser.error(
+            f"--record takes no {' or '.join(given)}: each of its --sections has cases and settings of its own"
+        )
+    if arguments.peak and arguments.precision == "bf16":
+        parser.error("--peak is that of f32, so it does not go with --precision bf16")
+    missing = [peer for peer in PEERS if peer in arguments.engines and not find_spec(peer)]
+    if missing and not arguments.render:
         parser.error(f"cannot find {' or '.join(missing)}; run `pip install -e '.[peers]'`, or choose other --engines")
     return arguments
 
 
-def run(case: Case, settings: Settings, arguments: argparse.Namespace) -> Sequence[Timing | Footprint]:
-    case.fetch()
-    if arguments.fetch:
-        return []
-    if arguments.footprint:
-        return [footprint.measure(case, settings)]
-    return timing.measure(case, arguments.engines, settings, arguments.rounds, arguments.budget)
+def plan_of(arguments: argparse.Namespace) -> Plan:
+    cases = dict.fromkeys(case for name in arguments.names for case in GROUPS.get(name) or [CASES[name]])
+    settings = Settings(arguments.threads, arguments.target, arguments.precision)
+    engines = [engine for engine in arguments.engines if settings.precision != "bf16" or engine in BF16_ENGINES]
+    if arguments.peak and settings.precision == "f32":
+        engines.append("exact")
+    task = "fetch" if arguments.fetch else "footprint" if arguments.footprint else "timing"
+    return Plan(list(cases), settings, engines, task, arguments.peak)
+
+
+def show(run: Run) -> None:
+    if run.timings:
+        print(report.timing_report(run.timings, run.settings), flush=True)
+    if run.footprints:
+        print(report.footprint_report(run.footprints, run.settings), flush=True)
+
+
+def measure_cases(arguments: argparse.Namespace) -> list[str]:
+    """The cases that failed."""
+    run = plan_of(arguments).carry_out(arguments.rounds, arguments.budget)
+    if run.obstacle:
+        raise BenchmarkError(run.obstacle)
+    show(run)
+    if arguments.json:
+        results = [asdict(result) for result in (*run.timings, *run.footprints)]
+        record.write(arguments.json, {"cpu": run.cpu, **asdict(run.settings), "results": results, "failed": run.failed})
+    return run.failed
+
+
+def measure_sections(arguments: argparse.Namespace) -> list[str]:
+    """The cases that failed."""
+    record.write_runs(arguments.record, {})  # a file that will not do is refused before any time is spent
+    failed = []
+    for name in arguments.sections or SECTIONS:
+        print(f"section {name}", file=sys.stderr)
+        plan = replace(SECTIONS[name], settings=replace(SECTIONS[name].settings, target=arguments.target))
+        run = plan.carry_out(arguments.rounds, arguments.budget)
+        record.write_runs(arguments.record, {name: run})
+        if run.obstacle:
+            print(run.obstacle, file=sys.stderr)
+        show(run)
+        failed += run.failed
+    return failed
 
 
 def main() -> None:
     arguments = parse_arguments()
-    settings = Settings(arguments.threads, arguments.target, arguments.precision)
-    cases = dict.fromkeys(case for name in arguments.names for case in GROUPS.get(name) or [CASES[name]])
+    if arguments.render:
+        page.render(arguments.render)
+        return
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # in a worker, NumPy's idle threads would spin beside the engine's
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that no frozen worker is left behind
-
-    results, failed = [], []
-    for position, case in enumerate(cases, 1):
-        print(f"[{position}/{len(cases)}] {case.name}", file=sys.stderr)
-        try:
-            results += run(case, settings, arguments)
-        except (BenchmarkError, OSError) as error:  # a failed download is an OSError
-            print(error, file=sys.stderr)
-            failed.append(case.name)
-
-    if results:
-        describe = report.footprint_report if arguments.footprint else report.timing_report
-        print(describe(results, settings))
-    if arguments.json:
-        record = {"cpu": host.cpu(), **asdict(settings), "results": list(map(asdict, results)), "failed": failed}
-        with atomic_write(arguments.json) as file:
-            file.write(json.dumps(record, indent=2).encode())
-    if failed:
+    if failed := (measure_sections if arguments.record else measure_cases)(arguments):
         sys.exit(f"failed: {' '.join(failed)}")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except Error as error:
+    except (Error, BenchmarkError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -16,8 +16,11 @@ Arrays = Mapping[str, np.ndarray]
 F32_TOLERANCE = 1e-9
 F16_TOLERANCE = 5e-4
 """What ggml's own tests allow where it rounds through f16."""
+BF16_TOLERANCE = 0.5
+"""Only tells an answer from noise, since random weights magnify rounding. The error itself is among the figures."""
 
-ONNX_ENGINES = ("foldwise", "onnxruntime", "openvino")
+PEERS = ("onnxruntime", "openvino")
+ONNX_ENGINES = ("foldwise", *PEERS)
 ALL_ENGINES = (*ONNX_ENGINES, "ggml")
 
 

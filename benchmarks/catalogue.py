@@ -1,8 +1,8 @@
-"""Every case, by group. The batch is always 1."""
+"""Every case, by group. The batch is 1 outside the group `batch8`."""
 
 from benchmarks.case import Case
-from benchmarks.models import BuiltResNet, Exported, MiniLM
-from benchmarks.operations import Conv, Matmul, TransposedConv
+from benchmarks.models import BuiltResNet, Enlarged, Exported, MiniLM, Reshaped
+from benchmarks.operations import Conv, Matmul, TransposedConv, Trivial
 from benchmarks.training import MatmulGradients
 
 IMAGE = (1, 3, 224, 224)
@@ -10,6 +10,10 @@ IMAGE = (1, 3, 224, 224)
 
 def _exported(name: str, input_shape: tuple[int, ...]) -> Exported:
     return Exported(name, name, input_shape)
+
+
+def _batch8(export: str, *shape: int) -> Reshaped:
+    return Reshaped(f"{export}_batch8", export, (8, *shape))
 
 
 GROUPS: dict[str, list[Case]] = {
@@ -45,6 +49,25 @@ GROUPS: dict[str, list[Case]] = {
         _exported("unet_3d", (1, 1, 32, 64, 64)),
     ],
     "matmul_bp": [MatmulGradients("matmul_bp_1024", 1024)],
+    "batch8": [
+        _batch8("resnet50", 3, 224, 224),
+        _batch8("vit_base", 3, 224, 224),
+        _batch8("whisper_encoder", 80, 3000),
+        _batch8("swin_tiny", 3, 224, 224),
+        # These two get smaller images, or one call would take up to a minute.
+        _batch8("nougat_encoder", 3, 224, 224),
+        _batch8("vae_decoder", 4, 8, 8),
+        *(MiniLM(f"minilm_{length}_batch8", length, batch=8) for length in (16, 128, 384)),
+        _batch8("mobilenet_v2", 3, 224, 224),
+        _batch8("wav2vec2_base", 4 * 16000),
+        _batch8("unet_3d", 1, 32, 64, 64),
+    ],
+    # Twice the height and five times the width.
+    "pixels": [
+        Enlarged("resnet50_448x1120", "resnet50", (1, 3, 448, 1120), Exported("resnet50_224x224", "resnet50", IMAGE)),
+        Enlarged("vae_160x400", "vae_decoder", (1, 4, 20, 50), Reshaped("vae_80x80", "vae_decoder", (1, 4, 10, 10))),
+    ],
+    "call": [Trivial("trivial")],
 }
 
 CASES = {case.name: case for cases in GROUPS.values() for case in cases}

@@ -4,17 +4,29 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
-from benchmarks.case import Case, Variant
+import numpy as np
+
+from benchmarks.case import BF16_TOLERANCE, F32_TOLERANCE, Arrays, Case, Variant
 
 
 @dataclass(frozen=True)
 class Settings:
     threads: int = 2
-    """For every engine; the other settings are Foldwise's alone."""
+    """For every engine."""
     target: str = "cpu"
+    """Foldwise's alone."""
     precision: str = "f32"
+    """Foldwise's, and if it is bf16, OpenVINO's too."""
+
+    @property
+    def arithmetic(self) -> str:
+        return "bf16" if self.precision == "bf16" else "f32"
+
+    @property
+    def tolerance(self) -> float:
+        return BF16_TOLERANCE if self.precision == "bf16" else F32_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,13 @@ def foldwise(case: Case, settings: Settings) -> Loaded:
     model = fw.compile(source, dims=case.dims(), **asdict(settings))
     seconds = time.perf_counter() - start
     facts = Facts(version("foldwise"), sum(kernel.flops for kernel in model.kernels), model.arena_bytes, seconds)
-    return Loaded(facts, {"f32": Variant(lambda inputs: list(model.run(inputs).values()))})
+    variant = Variant(lambda inputs: list(model.run(inputs).values()), settings.tolerance)
+    return Loaded(facts, {settings.arithmetic: variant})
+
+
+def exact(case: Case, settings: Settings) -> Loaded:
+    """Foldwise with neither Winograd nor Strassen."""
+    return foldwise(case, replace(settings, precision="exact"))
 
 
 def ggml(case: Case, settings: Settings) -> Loaded:
@@ -75,16 +93,26 @@ def openvino(case: Case, settings: Settings) -> Loaded:
     core = ov.Core()
     properties = {
         "INFERENCE_NUM_THREADS": settings.threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # the default is bf16 where the CPU has it
+        "INFERENCE_PRECISION_HINT": settings.arithmetic,  # the default is bf16 where the CPU has it
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = core.compile_model(core.read_model(case.onnx()), "CPU", properties).create_infer_request()
-    # Sharing spares OpenVINO a copy each way, although the next call then overwrites the outputs.
-    variant = Variant(lambda inputs: list(request.infer(inputs, share_inputs=True, share_outputs=True).values()))
-    return Loaded(Facts(ov.__version__.split("-")[0]), {"f32": variant})
+
+    def run(inputs: Arrays) -> list[np.ndarray]:
+        # Sharing spares OpenVINO a copy each way, although the next call then overwrites the outputs.
+        return list(request.infer(inputs, share_inputs=True, share_outputs=True).values())
+
+    return Loaded(Facts(ov.__version__.split("-")[0]), {settings.arithmetic: Variant(run, settings.tolerance)})
 
 
 Engine = Callable[[Case, Settings], Loaded]
 
 ENGINES: dict[str, Engine] = {engine.__name__: engine for engine in (foldwise, ggml, onnxruntime, openvino)}
-TITLES = {"foldwise": "Foldwise", "ggml": "ggml", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+BF16_ENGINES = ("foldwise", "openvino")
+TITLES = {
+    "foldwise": "Foldwise",
+    "exact": "Foldwise exact",
+    "ggml": "ggml",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}

@@ -1,6 +1,7 @@
 """What a case costs besides the time of a call: seconds to compile it, and memory to run it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -8,7 +9,7 @@ from unittest import mock
 from benchmarks import engines
 from benchmarks.case import Case
 from benchmarks.engines import Engine, Facts, Settings
-from benchmarks.worker import Runner, Worker
+from benchmarks.worker import Runner, Worker, loaded_together
 
 MIB = 2**20
 
@@ -32,7 +33,7 @@ def measure(case: Case, settings: Settings) -> Footprint:
         cold = _compile(case, settings)
         cached = _compile(case, settings)
         contenders = (engines.foldwise, engines.onnxruntime, engines.onnxruntime_without_arena)
-        activations = [_activation_mib(engine, case, settings) for engine in contenders]
+        activations = activation_mib(contenders, case, settings)
     return Footprint(case.name, cold.compile_seconds, cached.compile_seconds, cold.arena_bytes / MIB, *activations)
 
 
@@ -41,6 +42,7 @@ def _compile(case: Case, settings: Settings) -> Facts:
         return worker.facts
 
 
-def _activation_mib(engine: Engine, case: Case, settings: Settings) -> float:
-    with mock.patch.dict(os.environ, _EAGER_MALLOC), Worker(engine, case, settings) as worker:
-        return worker.ask(Runner.activation_bytes, "f32") / MIB
+def activation_mib(contenders: Sequence[Engine], case: Case, settings: Settings) -> list[float]:
+    workers = [Worker(engine, case, settings) for engine in contenders]
+    with mock.patch.dict(os.environ, _EAGER_MALLOC), loaded_together(workers):
+        return [worker.ask(Runner.activation_bytes, *worker.ask(Runner.tolerances)) / MIB for worker in workers]

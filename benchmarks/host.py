@@ -9,13 +9,20 @@ _INSTRUCTION_SETS = {"avx512f": "AVX512", "avx2": "AVX2", "asimd": "NEON"}
 
 
 def simd() -> str | None:
-    flags = _cpu_field("(?:flags|Features)").split()
-    return next((name for flag, name in _INSTRUCTION_SETS.items() if flag in flags), None)
+    return next((name for flag, name in _INSTRUCTION_SETS.items() if flag in _flags()), None)
+
+
+def has_bf16() -> bool:
+    return not _flags().isdisjoint({"avx512_bf16", "amx_bf16", "bf16"})
 
 
 def cpu() -> str:
     name = _cpu_field("model name") or platform.machine()
     return f"{name} with {simd()}" if simd() else name
+
+
+def _flags() -> set[str]:
+    return set(_cpu_field("(?:flags|Features)").split())
 
 
 def _cpu_field(pattern: str) -> str:

@@ -43,6 +43,28 @@ class Exported(Case):
 
 
 @dataclass(frozen=True)
+class Reshaped(Exported):
+    """A further export of a model, for an input of another shape."""
+
+    def onnx(self) -> Path:
+        return super().onnx().with_stem(f"{self.export}_{'x'.join(map(str, self.input_shape))}")
+
+
+@dataclass(frozen=True)
+class Enlarged(Reshaped):
+    """A model on a larger image, to be compared with itself on a smaller one."""
+
+    smaller: Exported
+
+    def fetch(self) -> None:
+        super().fetch()
+        self.smaller.fetch()
+
+    def baseline(self) -> Case:
+        return self.smaller
+
+
+@dataclass(frozen=True)
 class BuiltResNet(Exported):
     """ResNet-50 as examples/resnet50.py writes it. Native ggml gets the same weights, and the others their export."""
 
@@ -71,6 +93,7 @@ class MiniLM(Case):
     """A published ONNX file with dynamic axes."""
 
     length: int
+    batch: int = 1
 
     engines = ONNX_ENGINES
 
@@ -78,11 +101,11 @@ class MiniLM(Case):
         self.onnx()
 
     def inputs(self) -> Arrays:
-        tokens = np.random.default_rng(self.length).integers(1000, 30000, (1, self.length))
+        tokens = np.random.default_rng(self.length).integers(1000, 30000, (self.batch, self.length))
         return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
 
     def dims(self) -> dict[str, int]:
-        return {"batch_size": 1, "sequence_length": self.length}
+        return {"batch_size": self.batch, "sequence_length": self.length}
 
     def onnx(self) -> Path:
         from huggingface_hub import hf_hub_download

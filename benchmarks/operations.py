@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from benchmarks.case import Arrays, Case, Variant, random
+from benchmarks.case import ONNX_ENGINES, Arrays, Case, Variant, random
 
 if TYPE_CHECKING:
     from foldwise import Tensor
@@ -167,3 +167,28 @@ class Matmul(Operation):
         from benchmarks import ggml_forms
 
         return ggml_forms.mul_mat(self.weights(), self.inputs()["x"], threads)
+
+
+@dataclass(frozen=True)
+class Trivial(Operation):
+    """A sum of four numbers with four others, whose time is all the cost of a call."""
+
+    engines = ONNX_ENGINES
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (4,)
+
+    def weights(self) -> np.ndarray:
+        return np.arange(4, dtype=np.float32)
+
+    def source(self) -> "Tensor":
+        from foldwise.frontends import ggml
+
+        return ggml.add(*self.builder_operands())
+
+    def expected(self) -> list[np.ndarray]:
+        return [np.add(*self.operands_in_f64())]
+
+    def onnx(self) -> bytes:
+        return self.onnx_of("Add", self.weights())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 from benchmarks import host
+from benchmarks.comparison import growth
 from benchmarks.engines import TITLES, Settings
 from benchmarks.footprint import Footprint
 from benchmarks.timing import Timing
@@ -12,13 +13,13 @@ from benchmarks.timing import Timing
 ABSENT = "-"
 
 TIMING_METHOD = """\
-Each time is the fastest call of one run of interleaved rounds, from NumPy arrays to NumPy arrays, in f32.
+Each time is the fastest call of one run of interleaved rounds, from NumPy arrays to NumPy arrays.
 For ggml it is that of its fastest variant, which may round through f16, and copies nothing. Every result was checked.
 "vs" is the peer's time over Foldwise's: above 1, Foldwise is faster."""
 
 FOOTPRINT_METHOD = """\
 Seconds are those of `fw.compile` in a new process, with all that it imports: with an empty cache, then again.
-Memory is the peak of resident memory during the first three calls, less its size once the model is loaded and the heap
+Memory is the peak of resident memory during the first two calls, less its size once the model is loaded and the heap
 trimmed, so it counts activations, scratch and outputs, but not weights. "arena" is `model.arena_bytes`."""
 
 
@@ -38,22 +39,40 @@ class Table:
 
 
 def timing_report(timings: Sequence[Timing], settings: Settings) -> str:
-    versions = ", ".join(dict.fromkeys(f"{TITLES[timing.engine]} {timing.version}" for timing in timings))
-    parts = [f"{_heading(settings)}\n{versions}.", timing_table(timings), *baseline_ratios(timings), TIMING_METHOD]
-    return "\n\n".join(map(str, parts))
+    parts = [f"{_heading(settings)}\n{versions(timings)}.", timing_table(timings), *baseline_ratios(timings)]
+    if settings.precision == "bf16":
+        parts.append(error_table(timings))
+    if any(timing.share_of_peak for timing in timings):
+        parts.append(peak_table(timings))
+    return "\n\n".join(map(str, [*parts, TIMING_METHOD]))
 
 
 def footprint_report(footprints: Sequence[Footprint], settings: Settings) -> str:
     return "\n\n".join([_heading(settings), str(footprint_table(footprints)), FOOTPRINT_METHOD])
 
 
+def versions(timings: Sequence[Timing]) -> str:
+    distinct = [timing for timing in timings if timing.engine != "exact"]
+    return ", ".join(dict.fromkeys(f"{TITLES[timing.engine]} {timing.version}" for timing in distinct))
+
+
 def baseline_ratios(timings: Sequence[Timing]) -> list[str]:
     own = {timing.case: timing for timing in timings if timing.engine == "foldwise"}
-    return [
-        f"In Foldwise, {case} takes {timing.min_ms / own[timing.baseline].min_ms:.2f}x the time of {timing.baseline}."
-        for case, timing in own.items()
-        if timing.baseline
+    return [_multiples(timing, own[timing.baseline]) for timing in own.values() if timing.baseline]
+
+
+def error_table(timings: Sequence[Timing]) -> Table:
+    rows = [[timing.case, TITLES[timing.engine], f"{timing.nmse:.0e}"] for timing in timings]
+    return Table(["case", "engine", "NMSE"], rows)
+
+
+def peak_table(timings: Sequence[Timing]) -> Table:
+    rows = [
+        [each.case, TITLES[each.engine], f"{each.gflops:.0f}", f"{each.peak_gflops:.0f}", f"{each.share_of_peak:.0%}"]
+        for each in timings
+        if each.share_of_peak
     ]
+    return Table(["case", "engine", "GFLOP/s", "FMA peak", "share"], rows)
 
 
 def timing_table(timings: Sequence[Timing]) -> Table:
@@ -71,11 +90,11 @@ def timing_table(timings: Sequence[Timing]) -> Table:
             shared = [case for case in cases if (case, peer) in best and (case, "foldwise") in best]
             ratios = {case: best[case, peer].min_ms / best[case, "foldwise"].min_ms for case in shared}
             title = f"vs {TITLES[peer]}"
-            columns[title] = [_figure(ratios.get(case), ".2f") for case in cases]
+            columns[title] = [figure(ratios.get(case)) for case in cases]
             if len(ratios) > 1:
                 means[title] = f"{statistics.geometric_mean(ratios.values()):.2f}"
         rates = {timing.case: timing.gflops for timing in timings if timing.engine == "foldwise"}
-        columns["GFLOP/s"] = [_figure(rates.get(case), ".0f") for case in cases]
+        columns["GFLOP/s"] = [figure(rates.get(case), ".0f") for case in cases]
 
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     if len(means) > 1:
@@ -93,13 +112,25 @@ def _heading(settings: Settings) -> str:
     return f"{host.cpu()}; threads: {settings.threads}, target: {settings.target}, precision: {settings.precision}."
 
 
+def _multiples(timing: Timing, baseline: Timing) -> str:
+    grown = growth(timing, baseline)
+    sentence = f"In Foldwise, {timing.case} takes {grown.time:.2f}x the time of {baseline.case}"
+    if grown.memory and grown.arithmetic:
+        sentence += f" and {grown.memory:.2f}x its memory, for {grown.arithmetic:.2f}x its arithmetic"
+    return f"{sentence}."
+
+
 def _time(timing: Timing | None) -> str:
     if timing is None:
         return ABSENT
-    decimals = 3 if timing.min_ms < 1 else 2 if timing.min_ms < 100 else 0
     variant = f"({timing.variant}) " if timing.engine == "ggml" else ""
-    return f"{variant}{timing.min_ms:.{decimals}f}"
+    return f"{variant}{milliseconds(timing.min_ms)}"
 
 
-def _figure(value: float | None, style: str) -> str:
+def milliseconds(ms: float) -> str:
+    decimals = 4 if ms < 0.1 else 3 if ms < 1 else 2 if ms < 100 else 0
+    return f"{ms:.{decimals}f}"
+
+
+def figure(value: float | None, style: str = ".2f") -> str:
     return ABSENT if value is None else format(value, style)

@@ -12,7 +12,8 @@ import re
 import signal
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +29,7 @@ class Runner:
 
     def __init__(self, engine: Engine, case: Case, settings: Settings) -> None:
         self.loaded, self.inputs = engine(case, settings), case.inputs()
+        self.kept: dict[str, list[np.ndarray]] = {}
 
     def facts(self) -> Facts:
         return self.loaded.facts
@@ -37,6 +39,16 @@ class Runner:
 
     def outputs(self, variant: str) -> list[np.ndarray]:
         return self.loaded.variants[variant].run(self.inputs)
+
+    def one_call(self, variant: str) -> float:
+        """Its seconds. Its outputs are kept, so that checking them takes no further call."""
+        self.kept.pop(variant, None)
+        start = time.perf_counter()
+        self.kept[variant] = self.outputs(variant)
+        return time.perf_counter() - start
+
+    def kept_outputs(self, variant: str) -> list[np.ndarray]:
+        return self.kept[variant]
 
     def seconds(self, variant: str, budget: float) -> list[float]:
         """The time of each call that starts within `budget` seconds, and of one at least."""
@@ -56,7 +68,7 @@ class Runner:
         ctypes.CDLL(None).malloc_trim(0)  # or what loading freed would be used again unseen
         Path("/proc/self/clear_refs").write_text("5")  # sets the peak back to the present size
         before = _peak_resident_bytes()
-        for _ in range(3):
+        for _ in range(2):  # ONNX Runtime plans its memory in the first, and follows the plan from the second
             self.outputs(variant)
         return _peak_resident_bytes() - before
 
@@ -88,10 +100,9 @@ class Worker:
         self.process = context.Process(target=_serve, args=(self._far_end, engine, case, settings))
 
     def __enter__(self) -> Self:
-        self.process.start()
-        self._far_end.close()
+        self.start()
         try:
-            self.facts: Facts = self.ask(Runner.facts)
+            self.await_loading()
         except BaseException:
             self.__exit__()
             raise
@@ -101,6 +112,13 @@ class Worker:
         self.process.kill()
         self.process.join()
         self._pipe.close()
+
+    def start(self) -> None:
+        self.process.start()
+        self._far_end.close()
+
+    def await_loading(self) -> None:
+        self.facts: Facts = self.ask(Runner.facts)
 
     def ask(self, question: Callable[..., Any], *arguments: Any) -> Any:
         """Thaw the process, call a method of `Runner` in it, and freeze it again."""
@@ -116,3 +134,15 @@ class Worker:
         os.kill(self.process.pid, signal.SIGSTOP)
         os.waitpid(self.process.pid, os.WUNTRACED)
         return answer
+
+
+@contextmanager
+def loaded_together(workers: Sequence[Worker]) -> Iterator[None]:
+    """Enter several workers, which load at the same time. Their `compile_seconds` then mean nothing."""
+    with ExitStack() as stack:
+        for worker in workers:
+            worker.start()
+            stack.push(worker)
+        for worker in workers:
+            worker.await_loading()
+        yield

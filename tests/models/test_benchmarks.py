@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -12,13 +13,14 @@ import numpy as np
 import pytest
 
 import foldwise as fw
-from benchmarks import engines, footprint, report, timing
-from benchmarks.case import F32_TOLERANCE, BenchmarkError
-from benchmarks.catalogue import CASES
+from benchmarks import engines, footprint, host, peak, report, timing
+from benchmarks.case import F32_TOLERANCE, BenchmarkError, Variant
+from benchmarks.catalogue import CASES, GROUPS
 from benchmarks.engines import ENGINES, Settings
-from benchmarks.operations import Conv, Matmul, TransposedConv
+from benchmarks.operations import Conv, Matmul, TransposedConv, Trivial
+from benchmarks.plan import Plan
 from benchmarks.training import MatmulForward, MatmulGradients
-from benchmarks.worker import Runner, Worker
+from benchmarks.worker import Runner, Worker, loaded_together
 from tests.models.support import fetch, require_ggml
 from tests.support import REPOSITORY, nmse
 
@@ -34,6 +36,7 @@ SMALL_CASES = [
     MATMUL,
     MatmulForward("forward", 4),
     MatmulGradients("backward", 4),
+    Trivial("trivial"),
 ]
 
 
@@ -53,6 +56,22 @@ class Unloadable(Matmul):
 class Fatal(Matmul):
     def source(self):
         os._exit(3)
+
+
+@dataclass(frozen=True)
+class Counted(Matmul):
+    """Its engine writes a line to `log` at each call."""
+
+    log: Path
+
+
+def counting(case, settings):
+    def run(inputs):
+        with case.log.open("a") as file:
+            print("call", file=file)
+        return case.expected()
+
+    return engines.Loaded(engines.Facts("1"), {"f32": Variant(run)})
 
 
 def command(*arguments):
@@ -120,10 +139,56 @@ def test_a_gradient_is_timed_in_the_same_rounds_as_its_forward_pass():
     assert report.baseline_ratios(timings) == ["In Foldwise, bp takes 2.50x the time of matmul_4."]
 
 
-def test_an_unknown_case_is_refused():
-    done = command("resnet51")
+@pytest.mark.parametrize(("slow_seconds", "rounds", "timed", "made"), [(0, 3, 2, 3), (0, 1, 1, 2), (1e9, 3, 3, 8)])
+def test_a_slow_case_wastes_no_calls(slow_seconds, rounds, timed, made, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "SLOW_CALL_SECONDS", slow_seconds)
+    monkeypatch.setitem(ENGINES, "foldwise", counting)
+    case = Counted("counted", 1, 2, 3, tmp_path / "log")
+    [measured] = timing.measure(case, ["foldwise"], REFERENCE, rounds, budget=0)
+    assert (measured.calls, len(case.log.read_text().split())) == (timed, made)
+
+
+def test_no_worker_outlives_one_that_fails_to_load():
+    workers = [Worker(engines.foldwise, case, REFERENCE) for case in (Unloadable("failing", 1, 1, 1), MATMUL)]
+    with pytest.raises(BenchmarkError, match="no such luck"), loaded_together(workers):
+        pass
+    assert not any(worker.process.is_alive() for worker in workers)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_fma_loop_does_the_arithmetic_that_it_claims_on_every_thread():
+    one, three = (peak.fma_loop(MATMUL, Settings(threads)) for threads in (1, 3))
+    assert three.facts.flops == 3 * one.facts.flops
+    assert three.variants["f32"].run({}) == []  # it raises if its sums fall short
+
+
+def test_bf16_is_not_measured_without_its_instructions(monkeypatch):
+    monkeypatch.setattr(host, "has_bf16", lambda: False)
+    run = Plan([MATMUL], Settings(precision="bf16"), ["foldwise"]).carry_out(rounds=1, budget=0)
+    assert "no bf16 instructions" in run.obstacle
+    assert not run.timings
+
+
+def test_batches_and_images_are_as_large_as_their_groups_say():
+    assert {len(array) for case in GROUPS["batch8"] for array in case.inputs().values()} == {8}
+    assert len(GROUPS["batch8"]) == len(GROUPS["models"] + GROUPS["unseen"])
+    for case in GROUPS["pixels"]:
+        assert case.inputs()["x"].size == 10 * case.baseline().inputs()["x"].size
+        assert case.onnx() != case.baseline().onnx()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("resnet51", "no case or group named resnet51"),
+        ("--sections call", "--sections needs --record"),
+        ("--record never.json --threads 1", "--record takes no threads"),
+    ],
+)
+def test_arguments_that_make_no_sense_are_refused(arguments, message):
+    done = command(*arguments.split())
     assert done.returncode == 2
-    assert "no case or group named resnet51" in done.stderr
+    assert message in done.stderr
 
 
 @pytest.fixture
@@ -151,6 +216,22 @@ def test_the_command_times_every_engine_and_writes_json(peers, tmp_path):
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert {(each["case"], each["engine"]) for each in results} == {(name, e) for name in names for e in ENGINES}
     assert sum(each["engine"] == "ggml" for each in results) == 4 + 1
+
+
+@pytest.mark.external
+def test_the_command_records_sections_and_renders_them(peers, tmp_path):
+    page, record = Path(shutil.copy(REPOSITORY / "docs" / "performance.md", tmp_path)), tmp_path / "figures.json"
+    for arguments in (["--record", record, "--sections", "call", "--rounds=1", "--budget=0"], ["--render", record]):
+        done = command(*arguments)
+        assert done.returncode == 0, done.stderr
+    assert "Rounds: 1, with turns of 0 s" in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.external
+def test_each_share_is_of_the_peak_of_the_same_rounds(peers):
+    timings = timing.measure(MATMUL, ["foldwise", "exact"], Settings(), rounds=1, budget=0, peak=True)
+    assert [each.engine for each in timings] == ["foldwise", "exact"]
+    assert all(0 < each.share_of_peak < 1 for each in timings)
 
 
 @pytest.mark.external

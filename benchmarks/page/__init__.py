@@ -1,0 +1,31 @@
+"""Write a record's figures into the page beside it, between markers. The rest of the page is written by hand."""
+
+import re
+from pathlib import Path
+
+from benchmarks import record
+from benchmarks.case import BenchmarkError
+from benchmarks.page import chart
+from benchmarks.page.blocks import blocks
+from benchmarks.record import Record
+
+PAGE = "performance.md"
+
+
+def render(record_path: Path) -> None:
+    runs, path = record.read(record_path), record_path.with_name(PAGE)
+    text = filled(path.read_text(encoding="utf-8"), runs)
+    if "models" in runs and runs["models"].timings:
+        chart.draw(runs["models"], record_path.with_name(chart.FILE))
+    path.write_text(text, encoding="utf-8")
+
+
+def filled(text: str, runs: Record) -> str:
+    """A block of which the record says nothing stays as it is."""
+    for name, block in blocks(runs).items():
+        opening, closing = f"<!-- figures: {name} -->", "<!-- end of figures -->"
+        found = re.search(f"{opening}((?:(?!<!-- figures).)*?){closing}", text, re.DOTALL)
+        if not found:
+            raise BenchmarkError(f"{PAGE} has no place for {name}; add the lines {opening} and {closing}")
+        text = f"{text[: found.start(1)]}\n\n{block}\n\n{text[found.end(1) :]}"
+    return text
