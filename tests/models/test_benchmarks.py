@@ -228,6 +228,12 @@ def test_the_command_records_sections_and_renders_them(peers, tmp_path):
 
 
 @pytest.mark.external
+def test_bf16_is_asked_of_both_engines(peers):
+    timings = timing.measure(MATMUL, engines.BF16_ENGINES, Settings(precision="bf16"), rounds=1, budget=0)
+    assert [(each.engine, each.variant) for each in timings] == [("foldwise", "bf16"), ("openvino", "bf16")]
+
+
+@pytest.mark.external
 def test_each_share_is_of_the_peak_of_the_same_rounds(peers):
     timings = timing.measure(MATMUL, ["foldwise", "exact"], Settings(), rounds=1, budget=0, peak=True)
     assert [each.engine for each in timings] == ["foldwise", "exact"]
