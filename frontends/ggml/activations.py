@@ -136,20 +136,30 @@ def leaky_relu(a: Tensor, negative_slope: float, inplace: bool = False) -> Tenso
 
 @operation
 def xielu(a: Tensor, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Tensor:
-    x = rows(a)
     gain_above, gain_below = np.logaddexp(0, [alpha_p, alpha_n]).tolist()
+    return xielu_with_gains(a, beta + gain_below, gain_above, beta, eps)
+
+
+@operation
+def xielu_with_gains(a: Tensor, gain_below: float, gain_above: float, beta: float, eps: float) -> Tensor:
+    """`xielu`, from the numbers that ggml's node keeps."""
+    x = rows(a)
     above = ops.mul(ops.mul(x, x), gain_above)
-    below = ops.mul(ops.sub(ops.apply("expm1", ops.apply("min", x, eps)), x), beta + gain_below)
+    below = ops.mul(ops.sub(ops.apply("expm1", ops.apply("min", x, eps)), x), gain_below)
     return like(a, ops.add(ops.select(ops.apply("lt", 0, x), above, below), ops.mul(x, beta)))
 
 
 @operation
 def glu(a: Tensor, op: Gate, swapped: bool = False) -> Tensor:
     """The activation of the first half of each row times the second half, or if `swapped`, the other way round."""
+    return glu_split(*halves(a, swapped), op)
+
+
+def halves(a: Tensor, swapped: bool) -> tuple[Tensor, Tensor]:
     require(a.ne[0] % 2 == 0, "rows of even length (ne[0]), to halve them", a=a)
     half = a.ne[0] // 2
     first, second = (Tensor(ops.narrow(a.node, -1, start, half)) for start in (0, half))
-    return glu_split(second, first, op) if swapped else glu_split(first, second, op)
+    return (second, first) if swapped else (first, second)
 
 
 @operation

@@ -1,92 +1,224 @@
 """The builder call that each of ggml's ops stands for. A form that the builder computes otherwise is refused."""
 
-import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from foldwise.compiler.errors import UnsupportedError
+from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml import (
     activations,
     arithmetic,
+    arranging,
     attention,
     convolution,
     indexing,
+    leaves,
     matrices,
+    pooling,
     reductions,
     rotary,
     views,
+    vision,
 )
-from foldwise.frontends.ggml.cgraph.steps import Step
+from foldwise.frontends.ggml.cgraph.call import Call
+from foldwise.frontends.ggml.operands import ne_of
 from foldwise.frontends.ggml.tensor import Tensor
 
+Entry = Callable[[Call], Tensor]
 
-@dataclass(frozen=True)
-class Call:
-    step: Step
-    sources: Sequence[Tensor | None]
-
-    def __getitem__(self, number: int) -> Tensor:
-        source = self.optional(number)
-        if source is None:
-            raise UnsupportedError(f"{self.step.op} lacks its source {number}")
-        return source
-
-    def optional(self, number: int) -> Tensor | None:
-        return self.sources[number] if number < len(self.sources) else None
-
-    def params(self, layout: str, first: int = 0) -> tuple[Any, ...]:
-        """The words of `op_params` from `first` on: an "i" for each integer and an "f" for each float."""
-        return struct.unpack_from(f"={layout}", self.step.params, 4 * first)
+# ggml has no function that names the members of these enums. They are in its order.
+_POOLS = ("max", "avg")
+_SCALE_MODES = ("nearest", "bilinear", "bicubic")
+_SORT_ORDERS = ("asc", "desc")
+_TRIANGLES = ("upper_diag", "upper", "lower_diag", "lower")
+_ALIGN_CORNERS, _ANTIALIAS = 1 << 8, 1 << 9
+_PRECISIONS_THAT_ALLOW_INT8 = (0, 30, 40)  # unstated, Q8 and Q4
 
 
-def _plain(function: Callable[..., Tensor], layout: str = "") -> Callable[[Call], Tensor]:
+def _plain(function: Callable[..., Tensor], sources: int = 1, layout: str = "", ignored: Sequence[int] = ()) -> Entry:
     """An op whose sources and then whose parameters are the function's arguments."""
-    return lambda call: function(*call.sources, *call.params(layout))
+
+    def entry(call: Call) -> Tensor:
+        call.ignore(*ignored)
+        return function(*(call[number] for number in range(sources)), *call.params(layout))
+
+    return entry
+
+
+def _copy(call: Call) -> Tensor:
+    return views.cont(call[0], call.ne)
+
+
+def _xielu(call: Call) -> Tensor:
+    call.ignore(0)
+    return activations.xielu_with_gains(call[0], *call.params("ffff", 1))
+
+
+def _gate_and_value(call: Call) -> tuple[Tensor, Tensor]:
+    _, is_swapped = call.params("ii")
+    return (call[0], call[1]) if call.optional(1) else activations.halves(call[0], is_swapped)
+
+
+def _product(function: Callable[..., Tensor], sources: int) -> Entry:
+    def entry(call: Call) -> Tensor:
+        # We always sum in f32, and a hint that the weights are a Hadamard matrix still comes with that matrix.
+        call.ignore(0, 1)
+        if call.params("i", 3)[0] not in _PRECISIONS_THAT_ALLOW_INT8 and call[0].type in FORMATS:
+            raise UnsupportedError(f"{call.op} forbids 8-bit activations, which products with {call[0].type} may use")
+        return _plain(function, sources)(call)
+
+    return entry
 
 
 def _rope(call: Call) -> Tensor:
     n_dims, mode, is_untruncated, n_ctx_orig, *numbers = call.params("iiiiffffff", 1)
-    sources, (offset,) = (call[0], call[1], call.optional(2)), call.params("i", 15)
-    options = {"offset": offset, "truncate": not is_untruncated}
-    return rotary.rope_ext(*sources, n_dims, mode, n_ctx_orig, *numbers, **options)
+    *sections, offset = call.params("iiiii", 11)
+    sources, options = (call[0], call[1], call.optional(2)), {"offset": offset, "truncate": not is_untruncated}
+    return rotary.rope_multi(*sources, n_dims, sections, mode, n_ctx_orig, *numbers, **options)
 
 
-def _glu(call: Call) -> Tensor:
-    gate: Any = call.step.op.lower()
-    if call.optional(1):
-        return activations.glu_split(call[0], call[1], gate)
-    return activations.glu(call[0], gate, *call.params("i", 1))
+def _soft_max(call: Call) -> Tensor:
+    return attention.soft_max_ext(call[0], call.optional(1), *call.params("ff"), sinks=call.optional(2))
 
 
+def _flash_attention(call: Call) -> Tensor:
+    call.ignore(3, 4)  # the precision of the sums, and a bound on the keys that the mask leaves
+    sources = call[0], call[1], call[2], call.optional(3)
+    return attention.flash_attn_ext(*sources, *call.params("fff"), sinks=call.optional(4))
+
+
+def _im2col_3d(call: Call) -> Tensor:
+    *geometry, channels = call.params("i" * 10)
+    return convolution.im2col_3d(call[0], call[1], channels, *geometry, dst_type=call.type)
+
+
+def _pool_2d(call: Call) -> Tensor:
+    """ggml keeps only the whole part of a padding. A fraction shows in the result's size, as one more window."""
+    words = call.params("iiiiii", 1)
+    sizes, strides, befores = words[:2], words[2:4], words[4:]
+    axes = zip(call[0].ne, call.ne, sizes, strides, befores, strict=False)
+    paddings = [
+        (before, max(before, (count - 1) * stride + size - length - before))
+        for length, count, size, stride, before in axes
+    ]
+    return pooling.pool_2d(call[0], call.member(_POOLS), *sizes, *strides, *paddings)
+
+
+def _upscale(call: Call) -> Tensor:
+    (word,) = call.params("i")
+    mode = call.member(_SCALE_MODES, word & ~(_ALIGN_CORNERS | _ANTIALIAS))
+    flags = {"align_corners": bool(word & _ALIGN_CORNERS), "antialias": bool(word & _ANTIALIAS)}
+    ne0, ne1, ne2, ne3 = call.ne
+    return pooling.interpolate(call[0], ne0, ne1, ne2, ne3, mode, **flags)
+
+
+def _pad(call: Call) -> Tensor:
+    *amounts, is_circular = call.params("i" * 9)
+    return (arranging.pad_ext_circular if is_circular else arranging.pad_ext)(call[0], *amounts)
+
+
+_FUNCTIONS = "cos log sin sqr sqrt"
 _UNARY = (
-    "abs ceil cos elu exp expm1 floor gelu gelu_erf gelu_quick hardsigmoid hardswish log neg relu round sgn sigmoid "
-    "silu sin softplus sqr sqrt step tanh trunc"
+    "abs ceil elu exp expm1 floor gelu gelu_erf gelu_quick hardsigmoid hardswish neg relu round sgn sigmoid silu "
+    "softplus step tanh trunc"
 )
-_GATES = ("REGLU", "GEGLU", "SWIGLU", "GEGLU_ERF", "GEGLU_QUICK")
+_GATES = "geglu geglu_erf geglu_quick reglu swiglu"
 
-CALLS: dict[str, Callable[[Call], Tensor]] = {
-    **{name.upper(): _plain(getattr(activations, name)) for name in _UNARY.split()},
-    **dict.fromkeys(_GATES, _glu),
-    **dict.fromkeys(("CONT", "CPY", "DUP"), _plain(views.cont)),
-    "ADD": lambda call: arithmetic.add_cast(call[0], call[1], call.step.result.type),
-    "MUL": _plain(arithmetic.mul),
-    "SCALE": _plain(arithmetic.scale_bias, "ff"),
-    "NORM": _plain(reductions.norm, "f"),
-    "RMS_NORM": _plain(reductions.rms_norm, "f"),
-    "MUL_MAT": _plain(matrices.mul_mat),
-    "MUL_MAT_ID": _plain(matrices.mul_mat_id),
-    "GET_ROWS": _plain(indexing.get_rows),
-    "ROPE": _rope,
-    "IM2COL": lambda call: convolution.im2col(call[0], call[1], *call.params("iiiiiii"), call.step.result.type),
-    "SOFT_MAX": lambda call: attention.soft_max_ext(
-        call[0], call.optional(1), *call.params("ff"), sinks=call.optional(2)
+# The first word of a UNARY or a GLU is the number of its function, which the step's name already tells.
+_ALONG_ROWS: dict[str, Entry] = {
+    **{name.upper(): _plain(getattr(activations, name)) for name in _FUNCTIONS.split()},
+    **{name.upper(): _plain(getattr(activations, name), ignored=[0]) for name in _UNARY.split()},
+    **dict.fromkeys(
+        _GATES.upper().split(), lambda call: getattr(activations, f"{call.op.lower()}_split")(*_gate_and_value(call))
     ),
-    "FLASH_ATTN_EXT": lambda call: attention.flash_attn_ext(
-        call[0], call[1], call[2], call.optional(3), *call.params("fff"), sinks=call.optional(4)
-    ),
+    "SWIGLU_OAI": lambda call: activations.swiglu_oai(*_gate_and_value(call), *call.params("ff", 2)),
+    "SWIGLU_CLAMP": lambda call: activations.swiglu_clamp(*_gate_and_value(call), *call.params("f", 3)),
+    "LEAKY_RELU": _plain(activations.leaky_relu, 1, "f"),
+    "XIELU": _xielu,
+    **dict.fromkeys(("ADD", "ADD1"), lambda call: arithmetic.add_cast(call[0], call[1], call.type)),
+    "SUB": _plain(arithmetic.sub, 2),
+    "MUL": _plain(arithmetic.mul, 2),
+    "DIV": _plain(arithmetic.div, 2),
+    "SCALE": _plain(arithmetic.scale_bias, 1, "ff"),
+    "CLAMP": _plain(arithmetic.clamp, 1, "ff"),
+    "FILL": _plain(arithmetic.fill, 1, "f"),
+    "NORM": _plain(reductions.norm, 1, "f"),
+    "RMS_NORM": _plain(reductions.rms_norm, 1, "f"),
+    "L2_NORM": _plain(reductions.l2_norm, 1, "f"),
+    "SUM_ROWS": _plain(reductions.sum_rows),
+    "MEAN": _plain(reductions.mean),
+    "CUMSUM": _plain(reductions.cumsum),
+    "ARGSORT": lambda call: reductions.argsort(call[0], call.member(_SORT_ORDERS)),
+    "TOP_K": lambda call: reductions.top_k(call[0], call.ne[0]),
 }
-"""Each gives the result's elements in order. The caller gives them the result's sizes, type and place."""
+_REDUCTIONS: dict[str, Entry] = {
+    "SUM": _plain(reductions.sum),
+    "ARGMAX": _plain(reductions.argmax),
+    "COUNT_EQUAL": _plain(reductions.count_equal, 2),
+    "CROSS_ENTROPY_LOSS": _plain(reductions.cross_entropy_loss, 2),
+    "GROUP_NORM": _plain(reductions.group_norm, 1, "if"),
+    "REPEAT_BACK": lambda call: arranging.repeat_back(call[0], leaves.new_tensor(call.type, call.ne)),
+}
+# The words that ACC, SET and ADD_REL_POS ignore say whether they work in place, which the result's window tells.
+_MEMORY: dict[str, Entry] = {
+    **dict.fromkeys(("CONT", "CPY", "DUP"), _copy),
+    "GET_ROWS": _plain(indexing.get_rows, 2),
+    "ADD_ID": _plain(indexing.add_id, 3),
+    "ACC": _plain(indexing.acc, 2, "iiii", ignored=[4]),
+    "SET": _plain(indexing.set, 2, "iiii", ignored=[4]),
+    "REPEAT": lambda call: arranging.repeat(call[0], call.ne),
+    "CONCAT": _plain(arranging.concat, 2, "i"),
+    "PAD": _pad,
+    "PAD_REFLECT_1D": _plain(arranging.pad_reflect_1d, 1, "ii"),
+    "ROLL": _plain(arranging.roll, 1, "iiii"),
+    "ARANGE": _plain(leaves.arange, 0, "fff"),
+}
+_MATRICES: dict[str, Entry] = {
+    "MUL_MAT": _product(matrices.mul_mat, 2),
+    "MUL_MAT_ID": _product(matrices.mul_mat_id, 3),
+    "OUT_PROD": _plain(matrices.out_prod, 2),
+    "DIAG": _plain(matrices.diag),
+    "TRI": lambda call: matrices.tri(call[0], call.member(_TRIANGLES)),
+}
+_ATTENTION: dict[str, Entry] = {
+    "ROPE": _rope,
+    "SOFT_MAX": _soft_max,
+    "FLASH_ATTN_EXT": _flash_attention,
+    "DIAG_MASK_INF": _plain(attention.diag_mask_inf, 1, "i"),
+    "DIAG_MASK_ZERO": _plain(attention.diag_mask_zero, 1, "i"),
+}
+_CONVOLUTIONS: dict[str, Entry] = {
+    "CONV_2D": _plain(convolution.conv_2d_direct, 2, "i" * 6),
+    "CONV_2D_DW": _plain(convolution.conv_2d_dw_direct, 2, "i" * 6),
+    "CONV_3D": _plain(convolution.conv_3d_direct, 2, "i" * 12),
+    "CONV_TRANSPOSE_1D": _plain(convolution.conv_transpose_1d, 2, "iii"),
+    "CONV_TRANSPOSE_2D": _plain(convolution.conv_transpose_2d_p0, 2, "i"),
+    "IM2COL": lambda call: convolution.im2col(call[0], call[1], *call.params("i" * 7), dst_type=call.type),
+    "IM2COL_3D": _im2col_3d,
+    "COL2IM_1D": _plain(convolution.col2im_1d, 1, "iii"),
+    "SSM_CONV": _plain(convolution.ssm_conv, 2),
+}
+_IMAGES: dict[str, Entry] = {
+    "POOL_1D": lambda call: pooling.pool_1d(call[0], call.member(_POOLS), *call.params("iii", 1)),
+    "POOL_2D": _pool_2d,
+    "UPSCALE": _upscale,
+    "WIN_PART": lambda call: vision.win_part(call[0], call.params("iii")[2]),  # after the counts of windows
+    "WIN_UNPART": lambda call: vision.win_unpart(call[0], call.ne[1], call.ne[2], *call.params("i")),
+    "GET_REL_POS": lambda call: vision.get_rel_pos(call[0], call.ne[2], call.ne[1]),
+    "ADD_REL_POS": _plain(vision.add_rel_pos, 3, ignored=[0]),
+    "TIMESTEP_EMBEDDING": _plain(vision.timestep_embedding, 1, "ii"),
+}
+CALLS = _ALONG_ROWS | _REDUCTIONS | _MEMORY | _MATRICES | _ATTENTION | _CONVOLUTIONS | _IMAGES
 
-ALONG_ROWS = frozenset((*_UNARY.upper().split(), *_GATES, "ADD", "MUL", "SCALE", "NORM", "RMS_NORM"))
+ALONG_ROWS = frozenset(_ALONG_ROWS)
 """The ops that make each row of their result (axis 0) from the same row of each source, or from its only one."""
+
+
+def values_of(call: Call) -> Tensor:
+    """With the result's sizes. The caller gives them its type and place."""
+    if call.op not in CALLS:
+        raise UnsupportedError(f"ggml's op {call.op} is not supported")
+    values = CALLS[call.op](call)
+    call.require_all_read()
+    if ne_of(values, len(call.ne)) != call.ne:
+        raise UnsupportedError(f"ggml's {call.op} has ne={call.ne}, but the builder's has ne={values.ne}")
+    return values

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from foldwise.compiler import ops
-from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.ir import DType, Graph, Node, TensorType
 from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml import indexing, leaves, views
-from foldwise.frontends.ggml.cgraph.calls import CALLS, Call
+from foldwise.frontends.ggml.cgraph.call import Call
+from foldwise.frontends.ggml.cgraph.calls import values_of
 from foldwise.frontends.ggml.cgraph.steps import Step, Window
 from foldwise.frontends.ggml.tensor import Tensor, persistent, quantised, state_updates
 from foldwise.frontends.ggml.types import dtype_of
@@ -38,14 +38,12 @@ class Replay:
 
     def run(self, steps: Iterable[Step]) -> None:
         for step in steps:
-            sources = [each and self.look(each) for each in step.sources]
+            call = Call(step, [each and self.look(each) for each in step.sources])
             if step.op == "SET_ROWS":
-                call = Call(step, sources)
                 indexing.set_rows(self.look(step.result), call[0], call[1])
-            elif step.op in CALLS:
-                self._write(step.result, CALLS[step.op](Call(step, sources)))
+                call.require_all_read()
             else:
-                raise UnsupportedError(f"ggml's op {step.op} is not supported")
+                self._write(step.result, values_of(call))
 
     def graph(self, outputs: Mapping[str, Node]) -> Graph:
         """With no outputs, the graph only updates its states."""
