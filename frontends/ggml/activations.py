@@ -152,11 +152,12 @@ def xielu_with_gains(a: Tensor, gain_below: float, gain_above: float, beta: floa
 @operation
 def glu(a: Tensor, op: Gate, swapped: bool = False) -> Tensor:
     """The activation of the first half of each row times the second half, or if `swapped`, the other way round."""
+    require(a.ne[0] % 2 == 0, "rows of even length (ne[0]), to halve them", a=a)
     return glu_split(*halves(a, swapped), op)
 
 
 def halves(a: Tensor, swapped: bool) -> tuple[Tensor, Tensor]:
-    require(a.ne[0] % 2 == 0, "rows of even length (ne[0]), to halve them", a=a)
+    """As in ggml, the last element of an odd row is in neither."""
     half = a.ne[0] // 2
     first, second = (Tensor(ops.narrow(a.node, -1, start, half)) for start in (0, half))
     return (second, first) if swapped else (first, second)

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir import Node
 from foldwise.compiler.nn import convolution, resize
@@ -51,8 +52,15 @@ def _in_whole(padding: float | Sequence[int]) -> Padding:
 def _pool(a: Tensor, op: Pool, windows: list[Window], count_padding: bool) -> Tensor:
     x = at_least(rows(a), len(windows))
     if op == "max":
-        return Tensor(convolution.max_pool(x, windows))
-    return Tensor(convolution.average_pool(x, windows, count_padding=count_padding))
+        pooled, of_nothing = convolution.max_pool(x, windows), float(np.finfo(x.dtype.numpy).min)
+    else:
+        pooled, of_nothing = convolution.average_pool(x, windows, count_padding=count_padding), 0.0
+    for axis, window in enumerate(windows, x.rank - len(windows)):
+        if max(window.padding) >= window.size:  # some windows hold nothing but padding
+            start = ops.sub(ops.mul(ops.iota(pooled.shape, axis), window.stride), window.padding[0])
+            pooled = ops.select(ops.apply("lt", start, x.shape[axis]), pooled, of_nothing)
+            pooled = ops.select(ops.apply("lt", -window.size, start), pooled, of_nothing)
+    return Tensor(pooled)
 
 
 @operation

@@ -13,6 +13,10 @@ def pooled(function, taps, stride, padding, fill):
     return lambda x: function(patches(x, taps, stride, padding, fill=fill), axis=tuple(range(-len(taps), 0)))
 
 
+def framed(fill):
+    return lambda x: np.pad(x, [(0, 0), (0, 0), (0, 0), (2, 2)], constant_values=fill)
+
+
 def keys_cubic(d):
     return np.where(d <= 1, 1.25 * d**3 - 2.25 * d**2 + 1, np.where(d < 2, -0.75 * (d - 1) * (d - 2) ** 2, 0))
 
@@ -80,6 +84,8 @@ def embedded(dim):
 CASES = [
     case("pool_1d", X, "max", 3, 2, 1, gives=pooled(np.max, [3], 2, 1, -np.inf), note="max"),
     case("pool_1d", X, "avg", 3, 2, 1, gives=pooled(np.nanmean, [3], 2, 1, np.nan), note="avg"),
+    case("pool_1d", X, "avg", 1, 1, 2, gives=framed(0), note="avg-of-padding"),
+    case("pool_1d", X, "max", 1, 1, 2, gives=framed(np.finfo("float32").min), note="max-of-padding"),
     case(
         "pool_2d",
         X,
