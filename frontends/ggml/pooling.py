@@ -51,16 +51,14 @@ def _in_whole(padding: float | Sequence[int]) -> Padding:
 
 def _pool(a: Tensor, op: Pool, windows: list[Window], count_padding: bool) -> Tensor:
     x = at_least(rows(a), len(windows))
+    has_empty_windows = any(max(window.padding) >= window.size for window in windows)
     if op == "max":
-        pooled, of_nothing = convolution.max_pool(x, windows), float(np.finfo(x.dtype.numpy).min)
-    else:
-        pooled, of_nothing = convolution.average_pool(x, windows, count_padding=count_padding), 0.0
-    for axis, window in enumerate(windows, x.rank - len(windows)):
-        if max(window.padding) >= window.size:  # some windows hold nothing but padding
-            start = ops.sub(ops.mul(ops.iota(pooled.shape, axis), window.stride), window.padding[0])
-            pooled = ops.select(ops.apply("lt", start, x.shape[axis]), pooled, of_nothing)
-            pooled = ops.select(ops.apply("lt", -window.size, start), pooled, of_nothing)
-    return Tensor(pooled)
+        greatest = convolution.max_pool(x, windows)
+        return Tensor(ops.apply("max", greatest, float(np.finfo(x.dtype.numpy).min)) if has_empty_windows else greatest)
+    if has_empty_windows and not count_padding:
+        counts = convolution.sum_pool(ops.full(x.shape[-len(windows) :], 1, x.dtype), windows)
+        return Tensor(ops.div(convolution.sum_pool(x, windows), ops.apply("max", counts, 1)))
+    return Tensor(convolution.average_pool(x, windows, count_padding=count_padding))
 
 
 @operation

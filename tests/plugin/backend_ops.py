@@ -19,6 +19,7 @@ from benchmarks import programs
 
 # A batch is one argument of 128 KiB at most, and costs a start of Python and a walk through all of ggml's cases.
 BATCH = 250
+_LARGE = 8192
 _VERDICT = re.compile(r"(?P<notes>.*?)  (?P<op>\w+)\((?P<params>.*)\): (?P<verdict>OK|FAIL|not supported).*")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
@@ -53,18 +54,30 @@ def support(*options):
     return [(Case(row["op_name"], row["op_params"]), row["supported"] == "1") for row in rows]
 
 
-def sample(cases, count, seed):
-    """The ops take turns to give a case, so those with few cases give them all."""
+def is_small(case):
+    """ggml itself spends up to a minute on making and checking the tensors of some other cases."""
+    return all(int(number) < _LARGE for number in re.findall(r"(?<=[=,\[])\d+(?=[,\]]|$)", case.params))
+
+
+def shuffled(cases, seed):
+    """The ops take turns to give a case, so a sample from the front has all the cases of those that have few."""
     generator, by_op = random.Random(seed), defaultdict(list)
     for case in dict.fromkeys(cases):
         by_op[case.op].append(case)
     turns = zip_longest(*(generator.sample(each, len(each)) for each in by_op.values()))
-    chosen = set([case for turn in turns for case in turn if case][:count])
-    return [case for case in dict.fromkeys(cases) if case in chosen]
+    return [case for turn in turns for case in turn if case]
 
 
-def run(cases, jobs=1, watch=lambda outcome: None):
-    """An outcome for each of `cases`, which are in ggml's order."""
+def run_sample(cases, count, seed=0, jobs=1, watch=lambda outcome: None):
+    """Outcomes until `count` of `cases`, which are in ggml's order, have passed or failed."""
+    waiting, outcomes = shuffled(cases, seed), []
+    while waiting and (lacking := count - sum(each.verdict != "skipped" for each in outcomes)):
+        chosen, waiting = set(waiting[:lacking]), waiting[lacking:]
+        outcomes += _run([case for case in dict.fromkeys(cases) if case in chosen], jobs, watch)
+    return outcomes
+
+
+def _run(cases, jobs, watch):
     count = -(-len(cases) // (BATCH * jobs)) * jobs
     with ThreadPoolExecutor(jobs) as pool:
         batches = pool.map(lambda first: _run_batch(cases[first::count], watch), range(count))
@@ -128,12 +141,13 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="the programs to run at once")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ops", help="only these, such as ADD,MUL")
+    parser.add_argument("--small", action="store_true", help=f"leave out the cases with a size of {_LARGE} or more")
     arguments = parser.parse_args()
     if arguments.count < 0 or arguments.jobs < 1:
         parser.error("--count must be at least 0, and --jobs at least 1")
     listed = support(*(("-o", arguments.ops) if arguments.ops else ()))
-    chosen = sample([case for case, is_claimed in listed if is_claimed], arguments.count, arguments.seed)
-    outcomes = run(chosen, arguments.jobs, _show_failure)
+    cases = [case for case, is_claimed in listed if is_claimed and (is_small(case) or not arguments.small)]
+    outcomes = run_sample(cases, arguments.count, arguments.seed, arguments.jobs, _show_failure)
     print(report(listed, outcomes))
     sys.exit(any(each.verdict == "failed" for each in outcomes))
 

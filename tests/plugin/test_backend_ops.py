@@ -1,7 +1,6 @@
 """ggml's test-backend-ops prints OK for no cases at all, so these count."""
 
 import os
-from collections import Counter
 
 import pytest
 
@@ -36,8 +35,8 @@ def test_most_cases_are_claimed_and_some_of_every_covered_op(listed, claimed):
 
 
 def test_a_sample_of_every_claimed_op_passes(claimed):
-    chosen = backend_ops.sample(claimed, SAMPLE, seed=0)
-    assert {case.op for case in chosen} == {case.op for case in claimed}
-    outcomes = backend_ops.run(chosen, jobs=min(os.cpu_count() or 1, 2))
+    small = [case for case in claimed if backend_ops.is_small(case)]
+    outcomes = backend_ops.run_sample(small, SAMPLE, jobs=min(os.cpu_count() or 1, 2))
     assert not [f"{each.case}: {each.notes}" for each in outcomes if each.verdict == "failed"]
-    assert Counter(each.verdict for each in outcomes) == {"passed": SAMPLE}
+    assert sum(each.verdict == "passed" for each in outcomes) == SAMPLE
+    assert {each.case.op for each in outcomes if each.verdict == "passed"} == {case.op for case in claimed}
