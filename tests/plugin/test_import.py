@@ -10,7 +10,7 @@ import pytest
 import foldwise as fw
 from foldwise.frontends import ggml
 from foldwise.frontends.ggml.cgraph.calls import CALLS
-from foldwise.frontends.ggml.cgraph.library import RawTensor
+from foldwise.frontends.ggml.cgraph.library import IS_INPUT, Library, RawTensor
 from foldwise.frontends.ggml.cgraph.reading import VIEWS
 from tests.ggml.case import EXACT, THROUGH_F16
 from tests.ggml.cases import FAMILIES
@@ -56,7 +56,7 @@ def test_every_case_of_the_builder_agrees_with_ggml(g, case):
     output = case.build_in_ggml(g)
     leaves = {f"x{number}": each for number, each in enumerate(g._unwritten)}
     for name, (tensor, _) in leaves.items():
-        raw(named(tensor, name)).flags |= 1
+        raw(named(tensor, name)).flags |= IS_INPUT
     model = imported(g, output)
     feeds = {name: leaves[name][1] for name in model.input_names}
     feeds = {name: each.reshape(without_leading_ones(each.shape)) for name, each in feeds.items()}
@@ -70,6 +70,21 @@ def without_leading_ones(shape):
 def test_the_cases_reach_every_entry(g):
     g.finish(*(case.build_in_ggml(g) for case in CASES))
     assert g.ops - VIEWS == {*CALLS, "SET_ROWS"} - GONE_IN_1_0
+
+
+def test_ops_that_only_older_versions_have(g, monkeypatch):
+    """ggml 1.0 cannot make them, so its nodes of the same form are renamed."""
+    old_names = {"SCALE": "DIAG_MASK_INF", "NORM": "DIAG_MASK_ZERO", "MUL": "ADD1"}
+    op_name = Library.op_name
+    monkeypatch.setattr(Library, "op_name", lambda *arguments: old_names[op_name(*arguments)])
+    x = g.input(array := random(3, 5))
+    masks = g.scale(x, 0), g.norm(x, 0)
+    for each in masks:
+        raw(each).op_params[0] = 1  # n_past
+    results = imported(g, *masks, g.mul(x, g.input(np.array([2], "float32")))).run({})
+    np.testing.assert_array_equal(results["y"], np.where(np.tri(3, 5, 1), array, -np.inf))
+    np.testing.assert_array_equal(results["y#2"], np.tril(array, 1))
+    np.testing.assert_array_equal(results["y#3"], array + 2)
 
 
 def test_named_and_marked_leaves_are_inputs_and_others_are_copied(g, native, target):  # noqa: F811

@@ -86,9 +86,14 @@ def _flash_attention(call: Call) -> Tensor:
     return attention.flash_attn_ext(*sources, *call.params("fff"), sinks=call.optional(4))
 
 
+def _im2col(call: Call) -> Tensor:
+    arguments = (*call.params("i" * 7), call.type)
+    return convolution.im2col(call[0], call[1], *arguments)
+
+
 def _im2col_3d(call: Call) -> Tensor:
-    *geometry, channels = call.params("i" * 10)
-    return convolution.im2col_3d(call[0], call[1], channels, *geometry, dst_type=call.type)
+    arguments = (*call.params("i", 9), *call.params("i" * 9), call.type)  # the channels are last there, and first here
+    return convolution.im2col_3d(call[0], call[1], *arguments)
 
 
 def _pool_2d(call: Call) -> Tensor:
@@ -192,7 +197,7 @@ _CONVOLUTIONS: dict[str, Entry] = {
     "CONV_3D": _plain(convolution.conv_3d_direct, 2, "i" * 12),
     "CONV_TRANSPOSE_1D": _plain(convolution.conv_transpose_1d, 2, "iii"),
     "CONV_TRANSPOSE_2D": _plain(convolution.conv_transpose_2d_p0, 2, "i"),
-    "IM2COL": lambda call: convolution.im2col(call[0], call[1], *call.params("i" * 7), dst_type=call.type),
+    "IM2COL": _im2col,
     "IM2COL_3D": _im2col_3d,
     "COL2IM_1D": _plain(convolution.col2im_1d, 1, "iii"),
     "SSM_CONV": _plain(convolution.ssm_conv, 2),

@@ -73,7 +73,7 @@ def _type_of(root: Root) -> TensorType:
 
 def _copy(root: Root, name: str, needed: TensorType) -> Node:
     memory = (ctypes.c_char * needed.nbytes).from_address(root.address)
-    return ops.constant(np.frombuffer(memory, needed.dtype.numpy).reshape(needed.shape), name=name)
+    return ops.constant(np.frombuffer(memoryview(memory), needed.dtype.numpy).reshape(needed.shape), name=name)
 
 
 class _Names:
