@@ -1,6 +1,7 @@
 """The builder call that each of ggml's ops stands for. A form that the builder computes otherwise is refused."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.ops.blocks import FORMATS
@@ -87,12 +88,13 @@ def _flash_attention(call: Call) -> Tensor:
 
 
 def _im2col(call: Call) -> Tensor:
-    arguments = (*call.params("i" * 7), call.type)
+    arguments: tuple[Any, ...] = (*call.params("i" * 7), call.type)
     return convolution.im2col(call[0], call[1], *arguments)
 
 
 def _im2col_3d(call: Call) -> Tensor:
-    arguments = (*call.params("i", 9), *call.params("i" * 9), call.type)  # the channels are last there, and first here
+    *geometry, channels = call.params("i" * 10)
+    arguments: tuple[Any, ...] = (channels, *geometry, call.type)
     return convolution.im2col_3d(call[0], call[1], *arguments)
 
 
