@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir import Node
 from foldwise.compiler.nn import convolution, resize
@@ -50,8 +51,13 @@ def _in_whole(padding: float | Sequence[int]) -> Padding:
 
 def _pool(a: Tensor, op: Pool, windows: list[Window], count_padding: bool) -> Tensor:
     x = at_least(rows(a), len(windows))
+    has_empty_windows = any(max(window.padding) >= window.size for window in windows)
     if op == "max":
-        return Tensor(convolution.max_pool(x, windows))
+        greatest = convolution.max_pool(x, windows)
+        return Tensor(ops.apply("max", greatest, float(np.finfo(x.dtype.numpy).min)) if has_empty_windows else greatest)
+    if has_empty_windows and not count_padding:
+        counts = convolution.sum_pool(ops.full(x.shape[-len(windows) :], 1, x.dtype), windows)
+        return Tensor(ops.div(convolution.sum_pool(x, windows), ops.apply("max", counts, 1)))
     return Tensor(convolution.average_pool(x, windows, count_padding=count_padding))
 
 

@@ -1,0 +1,42 @@
+"""ggml's test-backend-ops prints OK for no cases at all, so these count."""
+
+import os
+
+import pytest
+
+from benchmarks import programs
+from tests.plugin import backend_ops
+
+pytestmark = pytest.mark.external
+
+SAMPLE = 200
+NOT_COVERED = ("_BACK", "DSV4_", "GATED_", "LIGHTNING_", "OPT_STEP_", "RWKV_", "SLEEP", "SOLVE_", "SSM_SCAN", "K_MASK")
+
+
+@pytest.fixture(scope="module")
+def listed():
+    try:
+        programs.llama("test-backend-ops")
+    except programs.Unavailable as error:
+        pytest.skip(f"needs real ggml: {error}")
+    return backend_ops.support()
+
+
+@pytest.fixture
+def claimed(listed):
+    return [case for case, is_claimed in listed if is_claimed]
+
+
+def test_most_cases_are_claimed_and_some_of_every_covered_op(listed, claimed):
+    assert len(listed) == 24_085
+    assert len(claimed) >= 18_800
+    missing = {case.op for case, _ in listed} - {case.op for case in claimed}
+    assert not [op for op in missing if not any(part in op for part in NOT_COVERED)]
+
+
+def test_a_sample_of_every_claimed_op_passes(claimed):
+    small = [case for case in claimed if backend_ops.is_small(case)]
+    outcomes = backend_ops.run_sample(small, SAMPLE, jobs=min(os.cpu_count() or 1, 2))
+    assert not [f"{each.case}: {each.notes}" for each in outcomes if each.verdict == "failed"]
+    assert sum(each.verdict == "passed" for each in outcomes) == SAMPLE
+    assert {each.case.op for each in outcomes if each.verdict == "passed"} == {case.op for case in claimed}
