@@ -1,5 +1,6 @@
 """From TIR to machine code, by TVM's LLVM back end. No C compiler or linker is involved."""
 
+import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,11 @@ def build(functions: Mapping[str, Any], target: Any) -> Any:
 
 
 def object_code(module: Any) -> bytes:
+    """LLVM ends the process if it cannot write the file, so where it can be, the file is in memory."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("kernel.o"), "rb") as file:
+            module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+            return file.read()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
         module.write_to_file(str(path))

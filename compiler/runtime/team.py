@@ -14,7 +14,8 @@ from typing import Any
 
 import tvm_ffi_orcjit
 
-MOST_THREADS = 1024
+from foldwise.compiler.runtime.threads import MOST_THREADS
+
 MAILBOX_BYTES = 512
 
 

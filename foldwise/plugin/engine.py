@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from foldwise.compiler import text
@@ -51,6 +52,8 @@ class Engine:
     def _save(self, trace: Trace, folder: Path) -> None:
         if (key := digest(trace.steps)) not in self._saved:
             self._saved.add(key)
+            with suppress(OSError):  # the write says why
+                folder.mkdir(parents=True, exist_ok=True)
             text.save(graph_of(trace, lambda root: not root.is_weight), folder / f"graph{len(self._saved)}.fwir")
 
 

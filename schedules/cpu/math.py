@@ -58,6 +58,11 @@ class VectorArithmetic(Arithmetic):
         wide = (convert(convert(x, f"int{bits}"), f"int{2 * bits}") for x in (a, b))
         return convert(operator(*wide), element_type(a))
 
+    def _on_floats(self, name: str, *args: Term) -> Term:
+        if name == "div" and lanes_of(args[0]) > 1:  # or LLVM takes a lane that it knows to be 0 / 0 for 0
+            args = intrinsic("arithmetic.fence", args[0]), args[1]
+        return super()._on_floats(name, *args)
+
     def float_function(self, name: str, *args: Term) -> Term:
         if name in _INTRINSICS:
             return intrinsic(_INTRINSICS[name], *args)

@@ -98,3 +98,12 @@ def test_integers_wrap(dtype, target):
     """LLVM would fold `x + 1 < x` to false, since TVM promises it that nothing overflows."""
     x = np.array([np.iinfo(dtype).max, 0], dtype)
     np.testing.assert_array_equal(run_nodes(lambda x: ops.apply("lt", ops.add(x, 1), x), target, x), [True, False])
+
+
+def test_a_select_hides_a_quotient_of_two_paddings():
+    def build(x, is_kept):
+        above, below = (ops.narrow(ops.pad(each, -1, 1, 1), -1, 0, 7, 2) for each in (x, ops.full((11,), 1, x.dtype)))
+        return ops.select(is_kept, ops.div(above, below), 0)
+
+    is_kept = np.array([0, 1, 1, 1, 1, 1, 0], bool)
+    assert run_nodes(build, "cpu", np.ones((6, 11), np.float32), is_kept).tolist() == [is_kept.tolist()] * 6
