@@ -101,9 +101,11 @@ def test_integers_wrap(dtype, target):
 
 
 def test_a_select_hides_a_quotient_of_two_paddings():
-    def build(x, is_kept):
-        above, below = (ops.narrow(ops.pad(each, -1, 1, 1), -1, 0, 7, 2) for each in (x, ops.full((11,), 1, x.dtype)))
-        return ops.select(is_kept, ops.div(above, below), 0)
+    def windows(x):
+        return ops.reduce("add", ops.unfold(ops.pad(x, -1, 1, 1), -1, ops.Window(1, 2)), [-2])
 
-    is_kept = np.array([0, 1, 1, 1, 1, 1, 0], bool)
-    assert run_nodes(build, "cpu", np.ones((6, 11), np.float32), is_kept).tolist() == [is_kept.tolist()] * 6
+    def build(x):
+        place, mean = ops.iota((7,), 0), ops.div(windows(x), windows(ops.full((11,), 1, x.dtype)))
+        return ops.select(ops.apply("lt", 0, place), ops.select(ops.apply("lt", place, 6), mean, 0), 0)
+
+    assert run_nodes(build, "cpu", np.ones((6, 11), np.float32)).tolist() == [[0, 1, 1, 1, 1, 1, 0]] * 6
