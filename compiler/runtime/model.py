@@ -50,7 +50,7 @@ class Model:
         If a CUDA model is given any input on the GPU, its outputs stay there, as DLPack tensors.
         """
         if type(inputs) is dict and len(inputs) == len(self.input_names):
-            given = list(map(inputs.get, self.input_names))
+            given: list[Any] = list(map(inputs.get, self.input_names))
             if self._takes_as_they_are(given):
                 return dict(zip(self.output_names, self._executor.run(given, ()), strict=False))
         executor, arrays = self._prepare(inputs)

@@ -86,7 +86,8 @@ class Stream:
         if self._last and self._last[0][2] != weights.version:
             self._plans.clear()
         key = (*trace.steps, *trace.roots, *trace.results, self.threads)
-        plan = self._plans[key] = self._plans.pop(key, None) or self._engine.plan(trace, self.threads)
+        plan = self._plans.pop(key) if key in self._plans else self._engine.plan(trace, self.threads)
+        self._plans[key] = plan
         if len(self._plans) > _MOST_PLANS:
             del self._plans[next(iter(self._plans))]
         return plan

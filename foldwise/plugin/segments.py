@@ -42,7 +42,7 @@ def segments_of(steps: Sequence[Step], roots: Sequence[Root], results: Collectio
     weights = {memory for memory, root in enumerate(roots) if root.is_weight}
     weights -= {step.result.memory for step in steps}
 
-    occurrences, made = [], set()
+    occurrences, made = [], set[int]()
     for start, stop in _cuts(steps, roots, readers):
         own = {step.result.memory for step in steps[start:stop] if roots[step.result.memory].is_made_here} - made
         kept = {memory for memory in own if memory in results or last_uses[memory] >= stop}

@@ -14,6 +14,7 @@ from foldwise.compiler.kernels.executable import Weight
 from foldwise.compiler.kernels.memory import aligned, allocate
 from foldwise.compiler.passes.views import base_of, trace
 from foldwise.compiler.runtime.threads import usable_cores
+from foldwise.frontends.ggml.cgraph.library import array_at
 from foldwise.plugin.callbacks import callback
 
 # The functions of a `ggml_backend_buffer` that change it, by slot, with their parameters after the buffer.
@@ -93,7 +94,7 @@ class Weights:
             _slot(buffer, slot).value = watcher
 
     def _watcher(self, slot: int) -> int:
-        signature = (None, c_void_p, *_CHANGES[slot])
+        signature: tuple[Any, ...] = (None, c_void_p, *_CHANGES[slot])
 
         def change(buffer: int, *arguments: int) -> None:
             self.forget(buffer)
@@ -110,6 +111,5 @@ def _slot(buffer: int, number: int) -> c_void_p:
 def _pack(request: Request, memory: Array) -> None:
     source, given = request.need.source, {}
     if request.address:
-        stored = (ctypes.c_char * source.type.nbytes).from_address(request.address)
-        given[source] = np.frombuffer(stored, source.dtype.numpy).reshape(source.shape)
+        given[source] = array_at(request.address, source.type)
     request.need.weight.write(memory, 0, given)

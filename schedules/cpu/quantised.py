@@ -4,12 +4,13 @@ A few rows decode the weights in registers, as they stream by. More rows decode 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
-from foldwise.compiler.codegen.terms import Term, bits_as, convert, i64, lanes_of, least, like, select, spread
+from foldwise.compiler.codegen.terms import Term, bits_as, convert, i64, lanes_of, least, spread
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Loop, flat
 from foldwise.compiler.kernels.contractions import Contraction
@@ -17,20 +18,18 @@ from foldwise.compiler.kernels.expressions import Buffer, load
 from foldwise.compiler.kernels.packing import Interleaved
 from foldwise.compiler.ops import Matmul
 from foldwise.compiler.ops.blocks import FORMATS
-from foldwise.schedules.cpu.dots import GREATEST_ACTIVATION, dot_for, pinned, signed_halves, viewed
+from foldwise.schedules.cpu.dots import dot_for
 from foldwise.schedules.cpu.interleaved import Panel, zero_of
-from foldwise.schedules.cpu.math import pick
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.plan import ALONE, CpuPlan, Team, part
 from foldwise.schedules.cpu.staging import finishing_along_rows
 from foldwise.schedules.cpu.tiles import column_cases
 from foldwise.schedules.cpu.vectors import VectorScope
+from foldwise.schedules.cpu.words import pinned
 
 _VECTORS = 2  # at any count of rows, so that all share one packed copy
 _LINE_BYTES = 64
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_LEAST_PEAK = 1e-35  # a smaller one has no finite reciprocal
-_SCALE, _SUM, _START, _EXTRA_WORDS = range(4)
+_SCALE, _SUM, _START, _MULTIPLIERS = range(4)
 
 
 def suits_integers(plan: CpuPlan) -> bool:
@@ -62,10 +61,11 @@ class _Schedule:
         self.format = format = FORMATS[matrices.format]
         self.dot = dot_for(plan.isa, zero_of(format), format.group)
         self.lanes, self.width = plan.isa.lanes, _VECTORS * plan.isa.lanes
-        self.words = format.group // 4 * self.dot.parts
+        self.words = format.group // 4
+        self.record_words = self.words + _MULTIPLIERS + self.dot.chains
 
         rows, depth, columns = product.row.extent, product.depth.extent, product.column.extent
-        heights = range(min(rows, 5 if plan.isa.registers == 16 else 6), 0, -1)
+        heights = range(min(rows, 4 if plan.isa.registers == 16 else 6), 0, -1)
         self.height = plan.knob("height", sorted(heights, key=lambda height: -(-rows // height) * (height + 0.5)))
         self.tile, self.group = Loop("tile", -(-rows // self.height)), Loop("group", depth // format.group)
         self.panel, self.block = Loop("panel", -(-columns // self.width)), Loop("block", depth // format.size)
@@ -78,7 +78,7 @@ class _Schedule:
 
     def write(self) -> None:
         plan, batch, tile = self.plan, self.product.batch, self.tile
-        size = tile.extent * self.group.extent * self.height * (self.words + _EXTRA_WORDS)
+        size = tile.extent * self.group.extent * self.height * self.record_words
         if tile.extent > 1:
             rounded = plan.workspace(DType.i32, batch.extent * size)
             cycles = batch.extent * self.product.row.extent * self.product.depth.extent / 2
@@ -103,9 +103,9 @@ class _Schedule:
                         self._multiply(at_tile, rounded, [batch, tile], groups)
 
     def _record(self, scope: VectorScope, outer: list[Loop], group: Term, row: Term | int) -> Term:
-        """Where a row's rounded group is: its `words`, and then `_SCALE`, `_SUM` and `_START`."""
+        """Where a row's rounded group is: its `words`, and then `_SCALE`, `_SUM`, `_START` and `_MULTIPLIERS`."""
         groups = scope.index(flat(outer)) * self.group.extent + group
-        return (groups * self.height + row) * (self.words + _EXTRA_WORDS)
+        return (groups * self.height + row) * self.record_words
 
     def _round_activations(self, scope: VectorScope, rounded: Buffer, outer: list[Loop], team: Team) -> None:
         """A tile that overhangs repeats the last row."""
@@ -120,32 +120,19 @@ class _Schedule:
             scope = scope.at(product.row, least(first_row + row, product.row.extent - 1)).at(self.group, group)
             x = function.bind(spread(scope.across(lane, 0, size).value(element), size))
 
-            # As integers, magnitudes keep their order and NaN is the greatest.
-            peak = function.bind(
-                bits_as(scope.fold_lanes("max", DType.i32, bits_as(x, "int32") & 2**31 - 1), "float32")
-            )
-            gain = select(peak > _LEAST_PEAK, GREATEST_ACTIVATION / peak, like(peak, 0))
-            nearest = scope.arithmetic.fma(x, function.bind(gain), like(x, _ROUNDER))
-            words = function.bind(viewed(convert(bits_as(nearest, "int32"), "int8"), "int32"))
-            even, odd = signed_halves(words)
-            sums = function.bind(even + odd)
-            while (half := lanes_of(sums) // 2) > 1:
-                sums = function.bind(pick([sums], range(half)) + pick([sums], range(half, 2 * half)))
-
-            record, scale = function.bind(self._record(scope, outer, group, row)), peak * (1 / GREATEST_ACTIVATION)
-            for number, each in enumerate(self.dot.activations(words)):
-                function.write(rounded, tirx.Ramp(record + number * (size // 4), i64(1), size // 4), each)
-            extras = {_SCALE: bits_as(scale, "int32"), _START: self.dot.start(sums)}
-            if self.format.offset:
-                total = convert(pick([sums], [0]) + pick([sums], [1]), "float32")
-                extras[_SUM] = bits_as(scale * total, "int32")
-            for place, word in extras.items():
-                if word is not None:
-                    function.write(rounded, record + (self.words + place), word)
+            each, record = self.dot.round(scope, x), function.bind(self._record(scope, outer, group, row))
+            total = each.scale * convert(each.total, "float32") if self.format.offset else None
+            extras = {_SCALE: each.scale, _SUM: total, _START: each.start, _MULTIPLIERS: each.multipliers}
+            for place, words in [(0, each.words), *((self.words + place, words) for place, words in extras.items())]:
+                if words is not None:
+                    lanes = (
+                        tirx.Ramp(record + place, i64(1), lanes_of(words)) if lanes_of(words) > 1 else record + place
+                    )
+                    function.write(rounded, lanes, bits_as(words, "int32"))
 
     def _decoded(self, scope: VectorScope, ahead: int = 0) -> Iterator[_Group]:
         """Each group of the scope's panel, inside the loop over its blocks. It prefetches `ahead` bytes on."""
-        format, function, vectors = self.format, scope.function, range(_VECTORS)
+        format = self.format
         matrix = Loop("matrix", self.packed.size // (self.panel.extent * self.block.extent * self.block_bytes))
         start = flat([matrix, self.panel, self.block]) * self.block_bytes
         with scope.at(matrix, scope.index(self.matrix)).over(self.block) as scope:
@@ -154,15 +141,8 @@ class _Schedule:
             for group in range(format.groups):
                 for offset in lines[group :: format.groups]:
                     scope.prefetch(self.packed, scope.index(start) + offset, level=1)
-
-                def words(number: int, first: int = group * format.group) -> list[Term]:
-                    side, step = divmod(number, format.group // 4)
-                    return [self.dot.weights(function.bind(panel.quants(first + 4 * step, v)))[side] for v in vectors]
-
-                def factors(group: int = group) -> list[list[Term]]:
-                    return [list(each) for each in zip(*(panel.factors(group, v) for v in vectors), strict=True)]
-
-                yield _Group(scope.index(self.block.index) * format.groups + group, words, factors)
+                number = scope.index(self.block.index) * format.groups + group
+                yield _Group(number, partial(panel.quants, group), partial(panel.factors, group))
 
     def _streamed(self, scope: VectorScope) -> Iterator[_Group]:
         return self._decoded(scope, self.plan.knob("ahead", [2048, 0, 1024, 4096]))
@@ -194,7 +174,7 @@ class _Schedule:
                     scope.prefetch(self.packed, next_panel + done + line * _LINE_BYTES)
 
                 def words(number: int) -> list[Term]:
-                    return [function.read(unpacked, place) for place in places(group, number)]
+                    return [function.bind(function.read(unpacked, place)) for place in places(group, number)]
 
                 factors = range(self.words, count)
                 yield _Group(group, words, lambda: [[bits_as(each, "float32") for each in words(n)] for n in factors])
@@ -234,19 +214,30 @@ class _Schedule:
         def repeated(record: Term, place: int) -> Term:
             return function.bind(spread(function.read(rounded, record + place), self.lanes))
 
-        totals = [[repeated(each, self.words + _START) if dot.parts == 1 else None] * _VECTORS for each in records]
-        steps = self.words // dot.parts
-        for number in (side * steps + step for step in range(steps) for side in range(dot.parts)):
-            weights = [function.bind(each) for each in group.words(number)]
+        def added(sums: Sequence[Term | None], weights: list[Term], record: Term, step: int) -> list[Term]:
+            activations = repeated(record, step)
+            return [pinned(function, dot.add(*each, activations)) for each in zip(sums, weights, strict=True)]
+
+        totals = [[repeated(record, self.words + _START)] * _VECTORS for record in records]
+        if dot.chains == 1:  # the sums stay in registers while the weights go by
+            for step in range(self.words):
+                weights = group.words(step)
+                totals = [added(sums, weights, record, step) for sums, record in zip(totals, records, strict=True)]
+            totals = [[dot.finish(each, None) for each in sums] for sums in totals]
+        for chain in range(dot.chains if dot.chains > 1 else 0):  # its weights stay while the rows go by
+            steps = {step: group.words(step) for step in range(chain, self.words, dot.chains)}
             for record, row in zip(records, totals, strict=True):
-                activations = repeated(record, number)
-                row[:] = [pinned(function, dot.add(*each, activations)) for each in zip(row, weights, strict=True)]
+                sums: Sequence[Term] = [None] * _VECTORS
+                for step, weights in steps.items():
+                    sums = added(sums, weights, record, step)
+                multipliers = repeated(record, self.words + _MULTIPLIERS + chain)
+                row[:] = [pinned(function, a + dot.finish(b, multipliers)) for a, b in zip(row, sums, strict=True)]
 
         scales, *offsets = group.factors()
         terms = []
         for record, row in zip(records, totals, strict=True):
             scale = bits_as(repeated(record, self.words + _SCALE), "float32")
-            terms.append([[(convert(dot.finish(t), "float32"), s * scale)] for t, s in zip(row, scales, strict=True)])
+            terms.append([[(convert(t, "float32"), s * scale)] for t, s in zip(row, scales, strict=True)])
             for vectors in offsets:
                 total = bits_as(repeated(record, self.words + _SUM), "float32")
                 for pairs, offset in zip(terms[-1], vectors, strict=True):

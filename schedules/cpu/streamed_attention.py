@@ -153,7 +153,8 @@ class _Job:
     @contextmanager
     def _rows(self, scope: VectorScope, tiles: Span) -> Iterator[VectorScope]:
         row, tile = self.schedule.row, self.schedule.tile
-        with self.function.span(*(tile.first_row(row.extent, each) for each in tiles), "row") as counter:
+        first, last = (tile.first_row(row.extent, each) for each in tiles)
+        with self.function.span(first, last, "row") as counter:
             yield scope.at(row, counter)
 
     def _end(self, tiles: Span) -> Term:
@@ -175,8 +176,8 @@ class _Job:
         value = schedule.values.at(batch.index, first + key.index, column.index.within(schedule.width))
         place = (column.index // width * key.extent + key.index) * width + column.index % width
         padded = guarded(column.index, schedule.width, cast(value, DType.f32), ZERO)
-        for span, element in (((0, count), padded), ((count, key.extent), ZERO)):
-            with self.function.span(*span, "key") as counter:
+        for start, stop, element in ((0, count, padded), (count, key.extent, ZERO)):
+            with self.function.span(start, stop, "key") as counter:
                 emit_nest(scope.at(key, counter), [column], Store(self.value_panels, place, element))
 
     def _attend(self, scope: VectorScope, number: Term, seen: Term) -> None:

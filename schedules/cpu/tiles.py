@@ -18,11 +18,11 @@ from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat, split_at_digits
 from foldwise.compiler.kernels.expressions import Buffer, Expr, Load, load
 from foldwise.compiler.kernels.stores import Store
-from foldwise.schedules.cpu.dots import add_bf16_pairs
 from foldwise.schedules.cpu.machine import InstructionSet
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.plan import Span
 from foldwise.schedules.cpu.vectors import VectorScope
+from foldwise.schedules.cpu.words import add_bf16_pairs
 
 LINE = 16
 """The floats in a cache line."""

@@ -10,7 +10,7 @@ import pytest
 import foldwise as fw
 from foldwise.compiler.codegen.terms import bits_as, convert, lanes_of
 from foldwise.frontends import ggml
-from foldwise.schedules.cpu import dots, machine, tiles
+from foldwise.schedules.cpu import dots, machine, tiles, words
 from foldwise.schedules.cpu.math import pick
 from tests.core.test_instruction_sets import VECTOR_ON_THE_STACK, innermost_loops
 from tests.quantised.blocks import decoded, weights
@@ -21,13 +21,13 @@ pytestmark = pytest.mark.skipif(machine.host_architecture() != "x86_64", reason=
 
 
 def add_bf16_pairs(function, a, b, total):
-    for half in (lambda words: words << 16, lambda words: words >> 16 << 16):
+    for half in (lambda pairs: pairs << 16, lambda pairs: pairs >> 16 << 16):
         total = total + bits_as(half(a), "float32") * bits_as(half(b), "float32")
     return total
 
 
 def add_byte_products(dot, total, unsigned, signed):
-    products = convert(dots.viewed(unsigned, "uint8"), "int32") * convert(dots.viewed(signed, "int8"), "int32")
+    products = convert(words.viewed(unsigned, "uint8"), "int32") * convert(words.viewed(signed, "int8"), "int32")
     return sum((pick([products], range(first, lanes_of(products), 4)) for first in range(4)), total)
 
 

@@ -6,6 +6,7 @@ from foldwise.compiler.ir import DType
 from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends import ggml
 from tests.quantised.blocks import decoded, weights
+from tests.support import nmse
 
 
 def activations(*shape):
@@ -31,10 +32,19 @@ def product(blocks, type, x, target="cpu", **options):
 @pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize("type", FORMATS)
 def test_integer_products(type, rows):
-    blocks, x = weights(type, (37, 512)), activations(rows, 512)
+    blocks, x = weights(type, (437, 512)), activations(rows, 512)
     y, model = product(blocks, type, x)
     assert [kernel.schedule.split()[:2] for kernel in model.kernels] == [["int8", type]]
-    assert_close(y, rounded(x, type) @ decoded(blocks, type).T)
+    if type in ("q8_0", "iq4_nl"):  # without VNNI, these round activations otherwise, and about as finely
+        assert nmse(y, x @ decoded(blocks, type).T) < 2 * nmse(rounded(x, type), x)
+    else:
+        assert_close(y, rounded(x, type) @ decoded(blocks, type).T)
+
+
+@pytest.mark.parametrize("type", ["q8_0", "iq4_nl"])
+def test_an_identity_matrix_gives_back_the_weights(type):
+    blocks = weights(type, (20, 64))
+    assert_close(product(blocks, type, np.eye(64, dtype=np.float32))[0], decoded(blocks, type).T)
 
 
 @pytest.mark.parametrize("rows", [1, 9])
@@ -82,8 +92,10 @@ def test_the_greatest_products_do_not_saturate(type):
     halves = blocks.reshape(-1, format.nbytes)[:, format.scale.start :][:, :2].copy()
     blocks[:] = np.array([[0x00], [0xFF], [0x80], [0x7F]], np.uint8)
     blocks.reshape(-1, format.nbytes)[:, format.scale.start :][:, :2] = halves
-    x = np.array([[1], [-1]], np.float32).repeat(256, 1)
-    assert_close(product(blocks, type, x)[0], x @ decoded(blocks, type).T)
+    sizes = np.random.default_rng(0).uniform(0.5, 1, (20, 256))
+    x = np.concatenate([np.ones((1, 256)), -np.ones((1, 256)), sizes, -sizes]).astype(np.float32)
+    expected = x @ decoded(blocks, type).T
+    np.testing.assert_allclose(product(blocks, type, x)[0], expected, atol=0.02 * np.abs(expected).max())
 
 
 def test_zeros_nan_and_infinity_stay_in_their_rows():

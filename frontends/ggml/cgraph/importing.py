@@ -1,15 +1,14 @@
 """A live ggml graph as a `Graph` of its own, with copies of its weights."""
 
 import ctypes
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-import numpy as np
-
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
-from foldwise.compiler.ir import Graph, Node, TensorType
-from foldwise.frontends.ggml.cgraph.library import IS_INPUT, Library, loaded_library
+from foldwise.compiler.ir import Graph, TensorType
+from foldwise.frontends.ggml.cgraph.library import IS_INPUT, Library, array_at, loaded_library
 from foldwise.frontends.ggml.cgraph.reading import Reader, Trace
 from foldwise.frontends.ggml.cgraph.replay import Replay, stored_type
 from foldwise.frontends.ggml.cgraph.steps import Root
@@ -46,8 +45,10 @@ def graph_of(trace: Trace, is_input: Callable[[Root], bool]) -> Graph:
             name, needed = names.unique(root.name or "leaf"), _type_of(root)
             if memory in written and not root.flags & IS_INPUT:
                 node = ops.state(name, needed.shape, needed.dtype)
+            elif is_input(root):
+                node = ops.input(name, needed.shape, needed.dtype)
             else:
-                node = ops.input(name, needed.shape, needed.dtype) if is_input(root) else _copy(root, name, needed)
+                node = ops.constant(array_at(root.address, needed), name=name)
             replay.add_leaf(memory, node, root.whole.type, name)
     replay.run(trace.steps)
 
@@ -68,12 +69,7 @@ def _type_of(root: Root) -> TensorType:
     rows = list(root.whole.ne[:0:-1] if root.whole.is_dense and flat.size else ())
     while rows[:1] == [1]:
         rows.pop(0)
-    return flat.with_shape((*rows, flat.size // int(np.prod(rows))))
-
-
-def _copy(root: Root, name: str, needed: TensorType) -> Node:
-    memory = (ctypes.c_char * needed.nbytes).from_address(root.address)
-    return ops.constant(np.frombuffer(memoryview(memory), needed.dtype.numpy).reshape(needed.shape), name=name)
+    return flat.with_shape((*rows, flat.size // math.prod(rows)))
 
 
 class _Names:

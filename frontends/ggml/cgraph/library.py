@@ -8,7 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
+from foldwise.compiler.ir import Array, TensorType
 
 KNOWN_VERSIONS = (*((0, minor) for minor in range(9, 22)), (1, 0))
 
@@ -90,6 +93,12 @@ class Library:
     def uid(self, graph: int) -> int:
         """Graphs with the same one are the same, unless it is 0."""
         return int(RawGraph.from_address(graph).uid) if self.version >= (0, 10) else 0
+
+
+def array_at(address: int, type: TensorType) -> Array:
+    """A view of ggml's memory."""
+    memory = memoryview((c_char * type.nbytes).from_address(address))
+    return np.frombuffer(memory, type.dtype.numpy).reshape(type.shape)
 
 
 def _unknown(found: str) -> UnsupportedError:
