@@ -95,8 +95,9 @@ class ShortSums(NarrowSums):
 
         spans = bind((sum_of_four(intrinsic("fabs", x)) + intrinsic("fabs", sum_of_four(x))) * 0.5)
         peak = _peak(scope, spans)
+        # Each multiplier is rounded up, to between 1 and the greatest.
         nudged = bind(
-            scope.arithmetic.fma(spans, _ratio(self._GREATEST_MULTIPLIER, peak), like(spans, 0.51)) + _ROUNDER
+            scope.arithmetic.fma(spans, _ratio(self._GREATEST_MULTIPLIER - 0.02, peak), like(spans, 0.51)) + _ROUNDER
         )
         gains = bind(_ratio(self._GREATEST_MULTIPLIER * self._GREATEST_SPAN, peak) / (nudged - _ROUNDER))
         words, sums = _nearest(scope, x, pick([gains, gains], range(2 * half)), 2 * self.chains)
@@ -126,7 +127,7 @@ def _peak(scope: VectorScope, x: Term) -> Term:
     return scope.function.bind(bits_as(scope.fold_lanes("max", DType.i32, bits_as(x, "int32") & 2**31 - 1), "float32"))
 
 
-def _ratio(target: int, peak: Term) -> Term:
+def _ratio(target: float, peak: Term) -> Term:
     return select(peak > _LEAST_PEAK, target / peak, like(peak, 0))
 
 
