@@ -32,10 +32,10 @@ class Case:
 
 
 def random_case(seed, ranks=(5, 8), sizes=(1, 2, 2, 3, 3, 4, 5), most_elements=20_000, steps=6):
-    return _Generator(seed, ranks, sizes, most_elements).run(steps)
+    return Generator(seed, ranks, sizes, most_elements).run(steps)
 
 
-class _Generator:
+class Generator:
     def __init__(self, seed, ranks, sizes, most_elements):
         self.rng = np.random.default_rng(seed)
         self.ranks, self.sizes, self.most_elements = ranks, sizes, most_elements

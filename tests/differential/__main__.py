@@ -1,0 +1,68 @@
+"""Compares compiled code with the reference on seeded random graphs, and shrinks each failure to a `.fwir` file."""
+
+import argparse
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from tests.differential.generator import compare_seed, random_trial
+from tests.differential.sandbox import Failure, Sandbox
+from tests.differential.shrinking import shrink
+from tests.differential.trial import Trial, compare
+
+
+def failure_of(sandbox, trial):
+    try:
+        sandbox.call(compare, trial)
+    except Failure as failure:
+        return failure
+    return None
+
+
+def report(sandbox, seed, failure, folder):
+    print(f"seed {seed}: {failure}", flush=True)
+    with suppress(Failure):  # if the fault is a frontend's, there is no graph
+        trial = sandbox.call(random_trial, seed)
+        small = shrink(trial, lambda each: getattr(failure_of(sandbox, each), "kind", None) == failure.kind)
+        folder.mkdir(parents=True, exist_ok=True)
+        small.save(path := folder / f"seed{seed}.fwir")
+        print(f"seed {seed}: shrunk from {len(trial.graph)} to {len(small.graph)} nodes in {path}", flush=True)
+
+
+def run(seeds, folder):
+    """For each seed that passes, the share of its results that were compared."""
+    shares = []
+    with Sandbox() as sandbox:
+        for seed in seeds:
+            try:
+                shares.append(sandbox.call(compare_seed, seed))
+            except Failure as failure:
+                report(sandbox, seed, failure, folder)
+    return shares
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.differential", description=__doc__)
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--failures", type=Path, default=Path("build/differential"), help="the folder for them")
+    parser.add_argument("--replay", type=Path, metavar="FILE.fwir", help="run a shrunk failure in this process")
+    options = parser.parse_args()
+    if options.replay:
+        compare(Trial.load(options.replay))
+        return 0
+    seeds = range(options.first_seed, options.first_seed + options.count)
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(options.jobs) as pool:
+        os.environ.setdefault("FOLDWISE_CACHE", cache)
+        parts = pool.map(lambda job: run(seeds[job :: options.jobs], options.failures), range(options.jobs))
+        shares = [share for part in parts for share in part]
+    print(f"{len(shares)} of {len(seeds)} graphs pass; {sum(shares) / max(len(shares), 1):.1%} of results had a bound")
+    return len(shares) < len(seeds)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

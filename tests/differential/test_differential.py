@@ -1,0 +1,80 @@
+"""A quick run of `python -m tests.differential`, and checks that it would notice a fault."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from foldwise.compiler import ops
+from foldwise.compiler.ir import DType, Graph
+from tests.differential.bounds import UNKNOWN
+from tests.differential.generator import compare_seed, random_trial
+from tests.differential.sandbox import Failure, Sandbox
+from tests.differential.shrinking import shrink
+from tests.differential.trial import Trial, compare, fenced
+from tests.support import random
+
+
+def test_compiled_code_agrees_with_the_reference():
+    with Sandbox() as sandbox:
+        shares = [sandbox.call(compare_seed, seed) for seed in range(40)]
+    assert np.mean(shares) > 0.9
+
+
+def test_the_graphs_cover_every_op_type_and_rank():
+    nodes = [node for seed in range(400) for node in random_trial(seed).graph]
+    core = {op for op in vars(ops).values() if hasattr(op, "keyword")} - {ops.Conv, ops.Attention}
+    assert {type(node.op) for node in nodes} >= core
+    assert {node.dtype for node in nodes} == set(DType)
+    assert {node.rank for node in nodes} >= set(range(9))
+    assert {node.op.mnemonic for node in nodes} >= {"state"} and any(node.size == 0 for node in nodes)
+
+
+def ball_of(build, values):
+    x = ops.input("x", values.shape, DType.of(values.dtype))
+    y = build(x)
+    return next(Trial(Graph({"y": y}), [{"x": values}]).balls())[y]
+
+
+def test_a_sum_may_be_rounded_in_any_order_but_no_more():
+    values = random(8, 30)
+    ball = ball_of(lambda x: ops.reduce("add", x, [1]), values)
+    assert not ball.misses(values[:, ::-1].cumsum(1)[:, -1]).any()
+    assert ball.misses(ball.value + np.float32(3e-4)).all()
+
+
+def test_only_a_step_within_the_rounding_error_is_not_compared():
+    ball = ball_of(lambda x: ops.cast(ops.mul(x, 0.1), DType.i32), np.array([10, 15, np.nan], "f4"))
+    assert ball.radius.tolist() == [UNKNOWN, 0, 0]
+
+
+def test_a_missing_rounding_to_16_bits_is_noticed():
+    values = random(100, dtype="f2")
+    ball = ball_of(lambda x: ops.mul(ops.mul(x, x), x), values)
+    assert ball.misses((values.astype("f4") ** 3).astype("f2")).any()
+
+
+def read_past_the_end():
+    return np.lib.stride_tricks.as_strided(fenced(np.zeros(3)), (4,)).sum()
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"), [((read_past_the_end,), "crash"), ((os.abort,), "crash"), ((sum, range(10**15)), "hang")]
+)
+def test_the_sandbox_survives(call, kind):
+    with Sandbox(cpu_seconds=0.5) as sandbox:
+        with pytest.raises(Failure, match=kind):
+            sandbox.call(*call)
+        assert sandbox.call(abs, -1) == 1
+
+
+def test_a_failure_shrinks_to_a_file_that_replays(tmp_path):
+    x = ops.input("x", (3, 4))
+    graph = Graph({"y": ops.neg(ops.scan("add", ops.flip(ops.mul(x, x), 0), 1)), "z": ops.add(x, 1)})
+    trial = Trial(graph, [{"x": random(3, 4, seed=seed)} for seed in range(3)])
+    small = shrink(trial, lambda each: any(isinstance(node.op, ops.Scan) for node in each.graph))
+    replace(small, threads=2).save(tmp_path / "small.fwir")
+    loaded = Trial.load(tmp_path / "small.fwir")
+    assert [node.op.mnemonic for node in loaded.graph] == ["input", "scan"]
+    assert (len(loaded.calls), loaded.threads, compare(loaded)) == (1, 2, 1)

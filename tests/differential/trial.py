@@ -1,0 +1,91 @@
+"""One graph and its calls, and the comparison of compiled code with the reference."""
+
+import ctypes
+import json
+import mmap
+from dataclasses import dataclass
+
+import numpy as np
+
+import foldwise as fw
+from foldwise.compiler import text
+from foldwise.compiler.files import read_arrays, write_arrays
+from foldwise.compiler.ir import Graph
+from tests.differential.bounds import UNKNOWN, Ball, balls_of
+from tests.differential.sandbox import Failure
+
+
+@dataclass(frozen=True)
+class Trial:
+    graph: Graph
+    calls: list[dict]
+    """The inputs of each call. Any that the graph lacks are ignored."""
+    target: str = "cpu"
+    threads: int = 1
+
+    def __reduce__(self):
+        printer = text.Printer(self.graph)
+        return _parsed, (printer.text(), printer.weights, self.calls, self.target, self.threads)
+
+    def save(self, path):
+        """The graph goes to the `.fwir` file `path`, and the rest beside it."""
+        text.save(self.graph, path)
+        arrays = {f"{n}/{name}": call[name] for n, call in enumerate(self.calls) for name in self.graph.inputs}
+        options = json.dumps([len(self.calls), self.target, self.threads]).encode()
+        write_arrays(path.with_suffix(".calls.npz"), arrays | {"options": np.frombuffer(options, "u1")})
+
+    @staticmethod
+    def load(path):
+        graph, arrays = text.load(path), read_arrays(path.with_suffix(".calls.npz"))
+        count, *options = json.loads(arrays["options"].tobytes())
+        return Trial(graph, [{name: arrays[f"{n}/{name}"] for name in graph.inputs} for n in range(count)], *options)
+
+    def balls(self):
+        """For each call, the ball of each node."""
+        graph = self.graph
+        states = {node: Ball.exactly(np.zeros(node.shape, node.dtype.numpy)) for node in graph.states.values()}
+        for call in self.calls:
+            balls = balls_of(graph, states | {node: Ball.exactly(call[name]) for name, node in graph.inputs.items()})
+            states |= {state: balls[value] for state, value in graph.updates.items()}
+            yield balls
+
+
+def _parsed(source, weights, *rest):
+    return Trial(text.parse(source, weights), *rest)
+
+
+def compare(trial):
+    """Raises a `Failure`, or gives the share of the results that had a bound, and so were compared."""
+    graph, shares = trial.graph, []
+    # Other precisions allow algorithms whose errors the graph does not tell.
+    compiled = fw.compile(graph, trial.target, threads=trial.threads, precision="exact")
+    reference = fw.compile(graph, "reference")
+    nodes = graph.outputs | {name: graph.updates.get(state, state) for name, state in graph.states.items()}
+    for number, (call, balls) in enumerate(zip(trial.calls, trial.balls(), strict=True)):
+        inputs = {name: fenced(call[name], at_end=number % 2 == 0) for name in graph.inputs}
+        expected = reference.run(inputs) | reference.state
+        results = compiled.run(inputs) | compiled.state
+        if any(array.tobytes() != call[name].tobytes() for name, array in inputs.items()):
+            raise Failure("an input was overwritten")
+        for name, node in nodes.items():
+            ball, got = Ball(expected[name], balls[node].radius), results[name]
+            if (got.dtype, got.shape) != (ball.value.dtype, ball.value.shape):
+                raise Failure("wrong type", f"{name} is {got.dtype}{got.shape}, but should be {node.type}")
+            if (misses := ball.misses(got)).any():
+                at = tuple(np.argwhere(misses)[0].tolist())
+                found = f"{name}{list(at)} is {got[at]!r}, but should be {ball.value[at]!r} +- {ball.radius[at]:.3g}"
+                raise Failure("mismatch", f"call {number}: {found}; {misses.sum()} of {got.size} differ")
+            shares.append(np.mean(ball.radius != UNKNOWN) if got.size else 1)
+    return float(np.mean(shares))
+
+
+def fenced(array, at_end=True):
+    """A copy that ends, or else starts, at a page whose reading kills the process."""
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for offset in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, page + (room - array.nbytes) * at_end)
+    copy[...] = array
+    return copy
