@@ -9,9 +9,11 @@ from pathlib import Path
 from foldwise.compiler import text
 from foldwise.compiler.artifacts import encoding
 from foldwise.compiler.artifacts.container import Container, Section, write_container
+from foldwise.compiler.artifacts.soundness import check_executable
 from foldwise.compiler.errors import FormatError
-from foldwise.compiler.ir import Array, Graph
+from foldwise.compiler.ir import Array, DType, Graph, Signature, TensorType
 from foldwise.compiler.kernels.executable import Executable
+from foldwise.compiler.location import located
 
 _RUNTIME = {"abi": encoding.ABI, "system": sys.platform}
 
@@ -67,17 +69,29 @@ class ArtifactFile:
     def executable(self) -> Executable:
         with self._reading():
             (weights,) = self._file.section("weights")
-            return encoding.decode_executable(self._file.header["executable"], self._file.section("code"), weights)
+            executable = encoding.decode_executable(
+                self._file.header["executable"], self._file.section("code"), weights
+            )
+            check_executable(executable)
+            self._check_state(executable.signature)
+            return executable
 
     def source(self) -> Graph:
         with self._reading():
             (content,) = self._file.section("source")
-            return text.parse(content.tobytes().decode(), self._arrays("source_weights"), origin=str(self.path))
+            graph = text.parse(content.tobytes().decode(), self._arrays("source_weights"), origin=str(self.path))
+            self._check_state(graph.signature)
+            return graph
 
     def state(self) -> dict[str, Array]:
         """The states that were not all zeros."""
         with self._reading():
             return self._arrays("state")
+
+    def _check_state(self, signature: Signature) -> None:
+        for name, dtype, shape in self._file.header["state"]:
+            if signature.states.get(name) != TensorType(DType[dtype], shape):
+                raise ValueError(f"the model has no state {name!r} of the saved type")
 
     def _arrays(self, name: str) -> dict[str, Array]:
         return encoding.decode_arrays(self._file.header[name], self._file.section(name))
@@ -85,6 +99,9 @@ class ArtifactFile:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            yield
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise FormatError(f"the header is not that of a .fw file: {error!r}", location=str(self.path)) from None
+            with located(str(self.path)):
+                yield
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            raise FormatError(
+                f"the header is not that of a .fw file: {error!r:.200}", location=str(self.path)
+            ) from None

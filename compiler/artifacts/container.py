@@ -69,6 +69,8 @@ class Container:
         entry, checksum, parts = self.header["sections"][name], xxhash.xxh3_64(), []
         offset = entry["offset"]
         for size in entry["parts"]:
+            if offset != aligned(offset) or not 0 <= offset <= offset + size <= self._body.size:
+                raise self.damaged(f"its section {name!r} is not where the header says")
             checksum.update(self._body[offset : offset + aligned(size)].data)
             parts.append(self._body[offset : offset + size])
             offset += aligned(size)

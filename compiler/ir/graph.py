@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from foldwise.compiler.errors import ArgumentError, ShapeError
+from foldwise.compiler.ir.limits import check_nodes, check_stored
 from foldwise.compiler.ir.node import Node
 from foldwise.compiler.ir.sources import Input, State
 from foldwise.compiler.ir.types import TensorType
@@ -31,6 +32,11 @@ class Signature:
     outputs: dict[str, TensorType]
     states: dict[str, TensorType]
 
+    def check_sizes(self) -> None:
+        for role, types in (("input", self.inputs), ("output", self.outputs), ("state", self.states)):
+            for name, each in types.items():
+                check_stored(f"{role} {name!r}", each.nbytes)
+
 
 class Graph:
     """Named inputs and outputs, and the nodes between them.
@@ -55,13 +61,18 @@ class Graph:
             if not isinstance(state.op, State) or state.type != value.type:
                 raise ShapeError(f"an update needs a state and a value of its type, but found {state} and {value}")
 
+        nodes = reachable([*inputs, *self.updates, *self.results])
+        check_nodes(len(nodes))
+        self._results = set(self.results)
+
         # Edges say who uses what. Operand order is `node.operands`, never the order of the edges.
         self.dag: nx.DiGraph[Node] = nx.DiGraph()
-        self.dag.add_nodes_from(reachable([*inputs, *self.updates, *self.results]))
-        self.dag.add_edges_from((operand, node) for node in list(self.dag) for operand in node.operands)
+        self.dag.add_nodes_from(nodes)
+        self.dag.add_edges_from((operand, node) for node in nodes for operand in node.operands)
         self.inputs = _by_name([*inputs, *self.dag], Input)
         self.states = _by_name(self.dag, State)
         self.signature = signature or Signature(*map(_types, (self.inputs, self.outputs, self.states)))
+        self.signature.check_sizes()
 
     @property
     def results(self) -> list[Node]:
@@ -73,7 +84,7 @@ class Graph:
 
     def is_shared(self, node: Node) -> bool:
         """Whether anything needs `node` besides a single user."""
-        return self.dag.out_degree(node) + (node in self.results) > 1
+        return len(self.dag.succ[node]) + (node in self._results) > 1
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.dag)

@@ -18,6 +18,7 @@ class Op(ABC):
     """An operation. Its fields are its attributes; calling it on nodes makes a node."""
 
     keyword: ClassVar[str]
+    is_view: ClassVar[bool] = False
 
     @abstractmethod
     def infer(self, *operands: Any, **unused: Any) -> TensorType:
@@ -51,6 +52,12 @@ class Node:
     loc: str = ""
     # Operands are made before their users, so the order of making is a topological one.
     serial: int = field(default_factory=lambda: next(_serials), init=False)
+    viewed: "Node | None" = field(default=None, init=False)
+    """If this is a view, the node under all its views. It is kept so that no rule walks a long chain."""
+
+    def __post_init__(self) -> None:
+        if self.op.is_view:
+            object.__setattr__(self, "viewed", self.operands[0].viewed or self.operands[0])
 
     @property
     def shape(self) -> Shape:

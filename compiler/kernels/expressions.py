@@ -37,16 +37,15 @@ class Expr:
 
     def walk(self) -> Iterator["Expr"]:
         """Each distinct subexpression, arguments first."""
-        seen: set[Expr] = set()
-
-        def visit(expr: Expr) -> Iterator[Expr]:
-            if expr not in seen:
-                seen.add(expr)
-                for arg in expr.args:
-                    yield from visit(arg)
-                yield expr
-
-        return visit(self)
+        seen, path = {self}, [(self, iter(self.args))]
+        while path:
+            for arg in path[-1][1]:
+                if arg not in seen:
+                    seen.add(arg)
+                    path.append((arg, iter(arg.args)))
+                    break
+            else:
+                yield path.pop()[0]
 
     def indices(self) -> list[Index]:
         return [expr.index for expr in self.walk() if isinstance(expr, Indexed)]

@@ -10,7 +10,9 @@ from fractions import Fraction
 
 from foldwise.compiler import ops
 from foldwise.compiler.ir import Graph, Node
+from foldwise.compiler.ir.collector import collector_paused
 from foldwise.compiler.ir.index import Index, Loop
+from foldwise.compiler.ir.limits import check_stored
 from foldwise.compiler.kernels.draft import Draft, Use
 from foldwise.compiler.kernels.epilogues import Epilogue, bare, longest_epilogue
 from foldwise.compiler.kernels.kernel import Program
@@ -33,17 +35,19 @@ class Copy(ops.Cast):
     keyword = "copy"
 
 
+@collector_paused()
 def form_kernels(graph: Graph) -> Program:
     """`graph` has been simplified, and its matmuls are `[B, M, K] x [B, K, N]`."""
-    claimed: list[Node] = []
+    claimed: dict[Node, None] = {}
 
     def stored_whole(node: Node) -> Node:
         """A node whose buffer, row-major, can be the one that the caller sees as `node`."""
         position = Loop("i", node.size).index
         base, place = trace(node, position)
         is_itself = place == position and base.size == node.size and base.operands and base not in claimed
-        claimed.append(base if is_itself else copy_of(node))
-        return claimed[-1]
+        whole = base if is_itself else copy_of(node)
+        claimed[whole] = None
+        return whole
 
     updates = {state: stored_whole(value) for state, value in graph.updates.items() if value.size}
     outputs = {name: stored_whole(node) for name, node in graph.outputs.items() if node.size}
@@ -84,6 +88,7 @@ class _Former:
                 for use in uses:
                     self._inline(use)
             else:
+                check_stored(node.type, node.type.nbytes, node.loc)
                 drafts.append(Draft(node, self.epilogues.get(node), self._record))
         return drafts
 

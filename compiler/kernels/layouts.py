@@ -8,12 +8,14 @@ pools, concats and norms, and a network reorders once on the way in and once on 
 from dataclasses import replace
 
 from foldwise.compiler.ir import Node
+from foldwise.compiler.ir.collector import collector_paused
 from foldwise.compiler.ir.index import flat, ravel, split_at_digits, unravel
 from foldwise.compiler.kernels.expressions import Buffer, Expr, Load
 from foldwise.compiler.kernels.kernel import Kernel, Layout, Program, Step
 from foldwise.compiler.ops import Scatter
 
 
+@collector_paused()
 def choose_layouts(program: Program) -> Program:
     row_major = {*program.outputs.values(), *program.updates.values()}
     for step in program.steps:

@@ -9,11 +9,13 @@ from typing import ClassVar
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError
 from foldwise.compiler.ir import DType, Node, Shape
+from foldwise.compiler.ir.limits import check_nodes
 from foldwise.compiler.nn.activations import sigmoid
 from foldwise.compiler.nn.precision import widen
 
 Activation = Callable[[Node], Node]
 _tanh: Activation = partial(ops.apply, "tanh")
+_FEWEST_NODES_IN_A_STEP = 4
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,7 @@ def run(
 
     projected = _affine(ops.merge_axes(x, 0, 2), cell.weights, cell.bias)  # one product serves every step
     outputs = {}
+    check_nodes(steps * _FEWEST_NODES_IN_A_STEP)
     for step in reversed(range(steps)) if reverse else range(steps):
         following = cell.step(ops.narrow(projected, 0, step * batch, batch), state)
         if lengths is None:

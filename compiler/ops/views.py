@@ -28,6 +28,8 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class View(Op):
+    is_view = True
+
     @abstractmethod
     def source_index(self, index: Indices, x: TensorType) -> Indices:
         """Where in the operand, of type `x`, the result's element at `index` is."""

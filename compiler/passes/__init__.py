@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from foldwise.compiler.ir import Graph
+from foldwise.compiler.ir.collector import collector_paused
 from foldwise.compiler.passes.fold_dims import fold_dims
 from foldwise.compiler.passes.fuse_attention import fuse_attention
 from foldwise.compiler.passes.fuse_im2col import fuse_im2col
@@ -34,6 +35,7 @@ def run_passes(graph: Graph, *, exact: bool = False, skip: Collection[str] = ())
             yield name, graph
 
 
+@collector_paused()
 def optimise(graph: Graph, *, exact: bool = False, skip: Collection[str] = ()) -> Graph:
     ((_, result),) = deque(run_passes(graph, exact=exact, skip=skip), maxlen=1)
     return result

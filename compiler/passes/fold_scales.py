@@ -10,6 +10,8 @@ from foldwise.compiler.ops import Map, Matmul, Shuffle
 from foldwise.compiler.passes.constants import is_constant
 from foldwise.compiler.passes.views import trace
 
+_LONGEST_CHAIN = 64
+
 
 def find_scaled_products(graph: Graph) -> dict[Node, Node]:
     """Replacements for the last node of each such chain."""
@@ -32,7 +34,7 @@ def _fold_chain(graph: Graph, product: Node, side: int) -> dict[Node, Node]:
     scale, shift = np.ones(channels), np.zeros(channels)
     views: list[Node] = []
     node, steps, last, last_views = product, 0, product, 0
-    while not graph.is_shared(node) and graph.users(node):
+    while steps + len(views) < _LONGEST_CHAIN and not graph.is_shared(node) and graph.users(node):
         (user,) = graph.users(node)
         if isinstance(user.op, Shuffle):
             views.append(user)

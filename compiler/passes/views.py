@@ -64,9 +64,7 @@ VIEW_RULES = (drop_idle_views, merge_reshapes, merge_transposes, merge_along_an_
 
 def base_of(node: Node) -> Node:
     """The node that `node` is a view of."""
-    while isinstance(node.op, View):
-        node = node.operands[0]
-    return node
+    return node.viewed or node
 
 
 def trace(node: Node, position: Index) -> tuple[Node, Index]:

@@ -1,11 +1,12 @@
 """IR text: one node a line, and it parses back. `docs/ir.md` defines the format."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from foldwise.compiler.errors import FormatError
 from foldwise.compiler.files import atomic_write, read_arrays, read_text, write_arrays
 from foldwise.compiler.ir import Graph
-from foldwise.compiler.text.parser import parse
+from foldwise.compiler.text.parser import check_length, parse
 from foldwise.compiler.text.printer import Printer, to_text
 
 __all__ = ["Printer", "load", "parse", "save", "to_text"]
@@ -21,6 +22,8 @@ def save(graph: Graph, path: Path) -> None:
 
 
 def load(path: Path) -> Graph:
+    with suppress(OSError):  # reading reports it
+        check_length(path.stat().st_size, str(path))
     text, weights_path = read_text(path), _weights_path(path)
     weights = read_arrays(weights_path) if weights_path.exists() else {}
     if not isinstance(weights, dict):

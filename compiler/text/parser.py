@@ -8,6 +8,7 @@ import re
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from types import UnionType
 from typing import Any
 
@@ -29,8 +30,12 @@ from foldwise.compiler.ir import (
     State,
     TensorType,
 )
+from foldwise.compiler.ir.limits import check_nodes
 from foldwise.compiler.location import located
 from foldwise.compiler.text.printer import VERSION
+
+_MOST_BYTES = 2**28
+_MOST_ATTRIBUTE_BYTES = 2**20
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _TYPE = r"\s*:\s*(?P<dtype>\w+)\[(?P<shape>[0-9, ]*)\]"
@@ -44,6 +49,9 @@ _NODE = re.compile(
     rf"(?P<node>%\w+)\s*=\s*(?P<op>\w+)(?:\s*\((?P<operands>[^)]*)\))?(?:\s*\{{(?P<attributes>(?:{_STRING}|[^\"}}])*+)\}})?"
     rf"{_TYPE}(?:\s*@\s*(?P<loc>{_STRING}))?{_COMMENT}"
 )
+_ATTRIBUTE_TOKENS = re.compile(
+    rf"(?:(?:{_STRING}|[a-zA-Z_]\w*+|[0-9.]++(?:[eE][-+]?[0-9]++)?+)(?![\w\"])|[-=,()\s])*+", re.ASCII
+)
 _WORDS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, **DType.__members__}
 _OPS: dict[str, type[Op]] = {
     op.keyword: op
@@ -51,16 +59,19 @@ _OPS: dict[str, type[Op]] = {
     if inspect.isclass(op) and issubclass(op, Op) and not inspect.isabstract(op) and op is not ops.Map
 }
 
+_signature = cache(inspect.signature)
+
 
 def parse(text: str, weights: Mapping[str, Array] | None = None, origin: str = "IR text") -> Graph:
     """A constant whose name is not in `weights` becomes a `MissingWeight`."""
-    lines = [(f"{origin}:{number}", line.strip()) for number, line in enumerate(text.split("\n"), 1)]
-    lines = [(place, line) for place, line in lines if line and not line.startswith("#")]
+    check_length(len(text), origin)
+    lines = _lines(text, origin)
     with _reading(origin):
-        _check_version(lines[0][1] if lines else "")
+        _check_version(next(lines, ("", ""))[1])
+        check_nodes(sum(line[0] == "%" for _, line in _lines(text, origin)))
     reader = _Reader(weights or {})
     declarations = []
-    for place, line in lines[1:]:
+    for place, line in lines:
         with _reading(place):
             if match := _NODE.fullmatch(line):
                 reader.define(match)
@@ -73,6 +84,20 @@ def parse(text: str, weights: Mapping[str, Array] | None = None, origin: str = "
             reader.declare(match)
     with _reading(origin):
         return reader.graph()
+
+
+def check_length(length: int, origin: str) -> None:
+    if length > _MOST_BYTES:
+        raise FormatError(f"IR text of {length:,} bytes is past the limit of 256 MiB", location=origin)
+
+
+def _lines(text: str, origin: str) -> Iterator[tuple[str, str]]:
+    """The place and content of each that is neither blank nor a comment."""
+    number, counted = 1, 0
+    for match in re.finditer(r"\S.*", text):
+        if match[0][0] != "#":
+            number, counted = number + text.count("\n", counted, match.start()), match.start()
+            yield f"{origin}:{number}", match[0].rstrip()
 
 
 @contextmanager
@@ -98,7 +123,7 @@ class _Reader:
         self.weights = weights
         self.nodes: dict[str, Node] = {}
         self.signature = Signature({}, {}, {})
-        self.sources: list[Node] = []
+        self.sources: dict[Node, None] = {}
         self.outputs: dict[str, Node] = {}
         self.updates: dict[Node, Node] = {}
 
@@ -109,7 +134,7 @@ class _Reader:
         op = self._op(match["op"], _attributes(match["attributes"] or ""), declared)
         operands = [self._node(name) for name in (match["operands"] or "").replace(",", " ").split()]
         try:
-            inspect.signature(op.infer).bind(*operands)
+            _signature(type(op).infer).bind(op, *operands)
         except TypeError:
             raise FormatError(f"{op.mnemonic} cannot take {len(operands)} operand(s)") from None
         with located(json.loads(match["loc"] or '""')):
@@ -128,14 +153,14 @@ class _Reader:
         if role == "output":
             self.outputs[name] = node
         elif node.op == (Input if role == "input" else State)(name, node.type):
-            self.sources.append(node)
+            self.sources[node] = None
         else:
             raise FormatError(f"{match['node']} must be the {role} node named {name!r}")
         if match["update"] and self._node(match["update"]) is not node:
             self.updates[node] = self._node(match["update"])
 
     def graph(self) -> Graph:
-        graph = Graph(self.outputs, self.sources, self.updates, self.signature)
+        graph = Graph(self.outputs, list(self.sources), self.updates, self.signature)
         for name, node in (*graph.inputs.items(), *graph.states.items()):
             if node not in self.sources:
                 raise FormatError(f"{node.op.mnemonic} {name!r} has no line in the signature")
@@ -161,7 +186,7 @@ class _Reader:
                 return ops.Map(keyword)
         if keyword not in _OPS:
             raise FormatError(f"there is no op {keyword!r}" + " with attributes" * (keyword in ops.FUNCTIONS))
-        signature = inspect.signature(_OPS[keyword])
+        signature = _signature(_OPS[keyword])
         try:
             signature.bind(**attributes)
         except TypeError:
@@ -182,25 +207,33 @@ def _element_type(dtype: DType) -> type:
 
 
 def _attributes(text: str) -> dict[str, Any]:
-    source = f"attributes({text})"
-    call = ast.parse(source, mode="eval").body
+    """Python's grammar reads all but the strings, whose escapes are JSON's."""
+    if len(text) > _MOST_ATTRIBUTE_BYTES:
+        raise FormatError("the attributes are past the limit of 1 MiB", hint="give a large constant a name")
+    source = re.sub(_STRING, lambda string: ascii(json.loads(string[0])), text)
+    if not _ATTRIBUTE_TOKENS.fullmatch(text):
+        raise FormatError(f"attributes hold only numbers, strings, types and tuples, but found {text[:80]!r}")
+    call = ast.parse(f"attributes({source})", mode="eval").body
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
         raise FormatError(f"attributes must be `name=value` pairs, but found {text[:80]!r}")
-    return {str(keyword.arg): _value(keyword.value, source) for keyword in call.keywords}
+    attributes = {str(keyword.arg): _value(keyword.value) for keyword in call.keywords}
+    if len(attributes) < len(call.keywords):
+        raise FormatError(f"an attribute is given twice in {text[:80]!r}")
+    return attributes
 
 
-def _value(expression: ast.expr, source: str) -> Any:
+def _value(expression: ast.expr) -> Any:
     match expression:
-        case ast.Constant(str()):
-            return json.loads(ast.get_source_segment(source, expression) or "")
-        case ast.Constant(int() | float() as number):
-            return number
+        case ast.Constant(int(number)) if number >= 2**64:
+            raise FormatError("a whole number has more than 64 bits")
+        case ast.Constant(str() | int() | float() as value):
+            return value
         case ast.Name(word) if word in _WORDS:
             return _WORDS[word]
-        case ast.UnaryOp(ast.USub(), operand) if isinstance(number := _value(operand, source), int | float):
+        case ast.UnaryOp(ast.USub(), operand) if isinstance(number := _value(operand), int | float):
             return -number
         case ast.Tuple(elements):
-            return tuple(_value(element, source) for element in elements)
+            return tuple(_value(element) for element in elements)
     raise FormatError(f"{ast.unparse(expression)[:80]} is not a number, string, type or tuple")
 
 

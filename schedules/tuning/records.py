@@ -1,10 +1,10 @@
 """What tuning has learnt, as a file of JSON lines that only grows. `docs/tuning.md` defines the format."""
 
 import json
-import math
 import os
 import platform
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -133,11 +133,12 @@ def _parse(line: bytes) -> Record:
 
 
 def _is_sound(record: Record) -> bool:
-    texts = [record.kernel, record.target, record.precision, record.processor, record.code, *record.knobs.values()]
-    texts += [option for options in record.space.values() for option in options]
+    texts = [record.kernel, record.target, record.precision, record.processor, record.code, record.baseline]
+    texts += [record.detail, *record.knobs.values(), *(option for each in record.space.values() for option in each)]
     return (
         all(isinstance(text, str) for text in texts)
         and all(isinstance(options, list) and options for options in record.space.values())
+        and (record.threads is None or type(record.threads) is int)
         and record.outcome in get_args(Outcome)
-        and (record.outcome != "timed" if record.ratio is None else 0 < record.ratio < math.inf)
+        and (record.outcome != "timed" if record.ratio is None else 0 < record.ratio <= sys.float_info.max)
     )

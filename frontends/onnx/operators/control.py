@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError, UnsupportedError
 from foldwise.compiler.ir import DType, Node
+from foldwise.compiler.ir.limits import check_nodes
 from foldwise.frontends.onnx.call import Call, TensorList, Value, converts
 from foldwise.frontends.onnx.operators.shapes import split_into
 
@@ -74,6 +75,7 @@ def _stack(parts: Sequence[Value], axis: int) -> Node:
 
 
 def _unstack(x: Node, axis: int) -> list[Node]:
+    check_nodes(x.shape[axis])
     shape = x.type.with_axis(axis).shape
     return [ops.reshape(part, shape) for part in split_into(x, axis, [1] * x.shape[axis])]
 
@@ -91,6 +93,7 @@ def split_to_sequence(call: Call, x: Node, split: Node | None = None) -> TensorL
     if split is not None and split.rank:
         return TensorList(tuple(split_into(x, axis, call.numbers("split"))))
     chunk, length = call.scalar("split", 1), x.shape[axis]
+    check_nodes(len(range(0, length, chunk)))
     return TensorList(tuple(split_into(x, axis, [min(chunk, length - start) for start in range(0, length, chunk)])))
 
 

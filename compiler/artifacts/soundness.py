@@ -1,0 +1,46 @@
+"""Whether what a header says fits together. Its checksum shows only that it is as it was written."""
+
+from typing import get_type_hints
+
+from foldwise.compiler.ir.limits import MAX_STORED_BYTES
+from foldwise.compiler.kernels.compiled import Phase
+from foldwise.compiler.kernels.executable import Executable, KernelInfo
+
+_PLAIN_FIELDS = {
+    kind: {name: hint for name, hint in get_type_hints(kind).items() if hint in (int, str)}
+    for kind in (Phase, KernelInfo)
+}
+
+
+def _is_count(value: object, most: int) -> bool:
+    return type(value) is int and 0 <= value <= most
+
+
+def check_executable(executable: Executable) -> None:
+    """Raises a `ValueError` if a runtime could not even prepare its launches."""
+    signature = executable.signature
+    signature.check_sizes()
+    if not all(isinstance(name, str) for name in (*signature.inputs, *signature.states, *signature.outputs)):
+        raise ValueError("a name in the signature is no string")
+    if not _is_count(executable.arena_bytes, MAX_STORED_BYTES):
+        raise ValueError("arena_bytes is out of range")
+    for record in (*executable.kernels, *executable.phases):
+        if any(type(getattr(record, name)) is not kind for name, kind in _PLAIN_FIELDS[type(record)].items()):
+            raise ValueError(f"a field of a {type(record).__name__} is of the wrong type")
+    if executable.launches and not executable.code:
+        raise ValueError("there are launches, but no code")
+    last_place = {
+        "arena": executable.arena_bytes,
+        "weights": executable.weights.size,
+        "input": len(signature.inputs) - 1,
+        "state": len(signature.states) - 1,
+        "output": len(signature.outputs) - 1,
+    }
+    for number, launch in enumerate(executable.launches):
+        if not (
+            _is_count(launch.kernel, len(executable.kernels) - 1)
+            and 0 < launch.phase.workers < 2**31
+            and len(launch.arguments) == len(launch.phase.buffers)
+            and all(_is_count(at, last_place[region]) for region, at in launch.arguments)
+        ):
+            raise ValueError(f"launch {number} is out of range")
