@@ -6,7 +6,7 @@ from foldwise.compiler.ir.limits import MAX_STORED_BYTES
 from foldwise.compiler.kernels.compiled import Phase
 from foldwise.compiler.kernels.executable import Executable, KernelInfo
 
-_PLAIN_FIELDS = {
+_PLAIN_FIELDS: dict[type, dict[str, type]] = {
     kind: {name: hint for name, hint in get_type_hints(kind).items() if hint in (int, str)}
     for kind in (Phase, KernelInfo)
 }
