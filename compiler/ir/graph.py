@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import networkx as nx
-
 from foldwise.compiler.errors import ArgumentError, ShapeError
 from foldwise.compiler.ir.limits import check_nodes, check_stored
 from foldwise.compiler.ir.node import Node
@@ -53,6 +51,11 @@ class Graph:
         updates: Mapping[Node, Node] | None = None,
         signature: Signature | None = None,
     ) -> None:
+        if not isinstance(outputs, Mapping) or not all(isinstance(each, Node) for each in outputs.values()):
+            raise ArgumentError(
+                f"a graph needs a dict of IR nodes, but found {outputs!r:.80}",
+                hint="`compile` takes tensors as they are",
+            )
         if not outputs:
             raise ArgumentError("a graph needs at least one output")
         self.outputs = dict(outputs)
@@ -64,6 +67,8 @@ class Graph:
         nodes = reachable([*inputs, *self.updates, *self.results])
         check_nodes(len(nodes))
         self._results = set(self.results)
+
+        import networkx as nx  # slow to import, and a loaded model needs no graph
 
         # Edges say who uses what. Operand order is `node.operands`, never the order of the edges.
         self.dag: nx.DiGraph[Node] = nx.DiGraph()

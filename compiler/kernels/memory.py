@@ -1,5 +1,7 @@
 """The `plan-memory` pass: every tensor and workspace gets a place, and those never alive together share one."""
 
+import heapq
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,10 +10,13 @@ import numpy as np
 
 from foldwise.compiler.errors import Error
 from foldwise.compiler.ir import Array, Node
+from foldwise.compiler.ir.limits import check_stored
 from foldwise.compiler.kernels.in_place import overwritten
 from foldwise.compiler.kernels.kernel import Program
 
 ALIGNMENT = 64
+_MOST_COMPARISONS = 2e7  # of two blocks at a step: a second or two
+_FEW_ALIVE = 16
 
 
 class Place(NamedTuple):
@@ -76,6 +81,7 @@ def plan_memory(program: Program, workspaces: Sequence[Mapping[str, int]]) -> Me
         needs.append(need | {name: new_block(size, number) for name, size in workspace.items()})
 
     arena_bytes = assign_offsets(blocks)
+    check_stored("the arena", arena_bytes)
     return MemoryPlan(arena_bytes, [{name: _place(home) for name, home in need.items()} for need in needs])
 
 
@@ -98,7 +104,31 @@ def _place(home: Place | Block) -> Place:
 
 
 def assign_offsets(blocks: list[Block]) -> int:
-    """Largest first, each at the lowest offset that is free for all of its life."""
+    """Gives the bytes that they need in all."""
+    lives = np.zeros(max((block.last_step for block in blocks), default=0) + 2)
+    for block in blocks:
+        lives[block.first_step] += 1
+        lives[block.last_step + 1] -= 1
+    is_crowded = (lives.cumsum() ** 2).sum() > _MOST_COMPARISONS + _FEW_ALIVE**2 * len(lives)
+    (_reuse_equal_sizes if is_crowded else _fit_largest_first)(blocks)
+    return max((block.offset + block.size for block in blocks), default=0)
+
+
+def _reuse_equal_sizes(blocks: list[Block]) -> None:
+    """In linear time, however many are alive at once."""
+    ends: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    top = 0
+    for block in sorted(blocks, key=lambda block: block.first_step):
+        same_size = ends[block.size]
+        if same_size and same_size[0][0] < block.first_step:
+            _, block.offset = heapq.heappop(same_size)
+        else:
+            block.offset, top = top, top + block.size
+        heapq.heappush(same_size, (block.last_step, block.offset))
+
+
+def _fit_largest_first(blocks: list[Block]) -> None:
+    """Each at the lowest offset that is free for all of its life."""
     alive: dict[int, list[Block]] = {}
     for block in sorted(blocks, key=lambda block: -block.size):
         life = range(block.first_step, block.last_step + 1)
@@ -108,4 +138,3 @@ def assign_offsets(blocks: list[Block]) -> int:
             block.offset = max(block.offset, other.offset + other.size)
         for step in life:
             alive.setdefault(step, []).append(block)
-    return max((block.offset + block.size for block in blocks), default=0)

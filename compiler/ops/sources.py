@@ -22,7 +22,7 @@ def constant(values: ArrayLike, dtype: DType | None = None, name: str = "") -> N
     """A constant. An array that can still be written to is copied, so that later writes do not reach the graph."""
     try:
         array = np.asarray(values)
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             array = array.astype((dtype or DType.of(array.dtype)).numpy, copy=array.flags.writeable)
     except (ValueError, TypeError) as error:
         raise ArgumentError(f"a constant needs an array of numbers: {error}") from None

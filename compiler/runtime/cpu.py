@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from foldwise.compiler.errors import FormatError
 from foldwise.compiler.ir import Array
 from foldwise.compiler.kernels.executable import Executable
 from foldwise.compiler.kernels.memory import allocate
@@ -97,9 +98,13 @@ class CpuExecutor(Executor):
 
 
 def _table_of(executable: Executable) -> Table:
-    *kernels, runner = executable.code
-    module, signature = load_code(kernels), executable.signature
-    functions = {phase: module[phase.symbol] for phase in executable.phases}
+    signature = executable.signature
+    try:
+        *kernels, last = executable.code
+        module, runner = load_code(kernels), runner_of(last)
+        functions = {phase: module[phase.symbol] for phase in executable.phases}
+    except (AttributeError, RuntimeError, ValueError) as error:
+        raise FormatError(f"the model's code cannot be loaded: {error}") from None
     first = {
         "input": 2,
         "state": 2 + len(signature.inputs),
@@ -112,4 +117,4 @@ def _table_of(executable: Executable) -> Table:
             for region, at in launch.arguments
         ]
         records.append(Record(functions[launch.phase], launch.phase.workers, places))
-    return Table(runner_of(runner), records)
+    return Table(runner, records)

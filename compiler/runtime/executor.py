@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from foldwise.compiler.artifacts import Artifact
-from foldwise.compiler.errors import UnsupportedError
+from foldwise.compiler.errors import Error, UnsupportedError
 from foldwise.compiler.interpreter import evaluate
 from foldwise.compiler.ir import Array, Graph, Signature, TensorType
 from foldwise.compiler.kernels.executable import KernelInfo
@@ -29,7 +29,10 @@ class Executor(ABC):
 
     def new_state(self, needed: TensorType) -> Array:
         """Zeros, in the memory where `run` updates a state most cheaply."""
-        return np.zeros(needed.shape, needed.dtype.numpy)
+        try:
+            return np.zeros(needed.shape, needed.dtype.numpy)
+        except MemoryError:
+            raise Error(f"a state of {needed} needs more memory than this machine can give") from None
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[Array]:

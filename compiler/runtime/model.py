@@ -4,13 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
+from numbers import Integral
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
+from foldwise.compiler.files import as_path
 from foldwise.compiler.ir import Array, Graph, Signature, Template
 from foldwise.compiler.kernels.executable import KernelInfo
 from foldwise.compiler.runtime.arguments import as_arrays, by_name
@@ -70,6 +71,8 @@ class Model:
 
     def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> list[tuple[KernelInfo, float]]:
         """Each kernel, with its least time in seconds over `repeat` whole runs. State is left as it was."""
+        if isinstance(repeat, bool) or not isinstance(repeat, Integral):
+            raise ArgumentError(f"repeat must be a whole number, but found {repeat!r:.80}")
         executor, arrays = self._prepare(inputs)
         states = [array.copy() for array in self._state.values()]
         runs = [executor.time_kernels(arrays, states) for _ in range(max(repeat, 1))]
@@ -81,7 +84,7 @@ class Model:
         if executor.artifact is None:
             raise UnsupportedError("only a model that `compile` or `load` made can be saved")
         with self._lock:
-            executor.artifact.save(Path(path), self._made_state or {})
+            executor.artifact.save(as_path("path", path), self._made_state or {})
 
     @property
     def state(self) -> dict[str, Array]:

@@ -15,10 +15,12 @@ __all__ = ["Printer", "load", "parse", "save", "to_text"]
 def save(graph: Graph, path: Path) -> None:
     """Write the text to `path`, and the weights that it names to a `.weights.npz` file beside it."""
     printer = Printer(graph)
-    if printer.weights:
-        write_arrays(_weights_path(path), printer.weights)
     with atomic_write(path) as file:
         file.write(printer.text().encode())
+        file.flush()
+        # Neither file is replaced until both are written, since the old text would accept the new weights.
+        if printer.weights:
+            write_arrays(_weights_path(path), printer.weights)
 
 
 def load(path: Path) -> Graph:

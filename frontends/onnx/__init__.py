@@ -21,7 +21,7 @@ def load(model: str | os.PathLike[str] | ModelProto, dims: Mapping[str, int] | N
     """
     stored = read_model(model)
     check_support(stored)
-    template = OnnxTemplate(stored, dims or {})
+    template = OnnxTemplate(stored, {} if dims is None else dims)
     if template.unbound:
         return template
     try:

@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError, FormatError, UnsupportedError
+from foldwise.compiler.files import as_path
 from foldwise.compiler.ir import Array, DType, Node
 from foldwise.compiler.location import located
 
@@ -42,7 +43,8 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> StoredModel:
     if isinstance(source, ModelProto):
         model, name, folder = source, "model", None
     elif isinstance(source, str | os.PathLike):
-        model, name, folder = _parse(Path(source)), Path(source).name, Path(source).parent.resolve()
+        path = as_path("model", source)
+        model, name, folder = _parse(path), path.name, path.parent.resolve()
     else:
         raise ArgumentError(f"an ONNX model is a path or a ModelProto, but found {type(source).__name__}")
     with located(name):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
-from foldwise.compiler.files import atomic_write
+from foldwise.compiler.files import as_path, atomic_write
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -50,15 +50,16 @@ class TuningReport:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the best time against the time elapsed, as a `.png`, `.svg` or `.pdf` file."""
-        figure = figure_for(Path(path))
+        path = as_path("path", path)
+        figure = figure_for(path)
         axes = figure.subplots()
         elapsed, seconds = zip(*self.history, strict=True)
         axes.step(elapsed, [each * 1e3 for each in seconds], where="post", label="best trials")
         axes.plot(self.elapsed, self.after * 1e3, "o", label="kept, measured in the whole model")
         axes.set(xlabel="elapsed (s)", ylabel="model (ms)", xlim=(0, None))
         axes.legend()
-        with atomic_write(Path(path)) as file:
-            figure.savefig(file, format=Path(path).suffix[1:].lower())
+        with atomic_write(path) as file:
+            figure.savefig(file, format=path.suffix[1:].lower())
 
     def __str__(self) -> str:
         from rich.console import Console

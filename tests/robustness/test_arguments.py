@@ -40,6 +40,7 @@ WRONG = {
     "tensors": [None, [X]],
     "upstream": [1.0],
     "inputs": [None, {}, {"x": "text"}, {"x": None}],
+    "outputs": [None, {}, {"y": network()["y"]}],
     "model": [None, "net.onnx", onnx.ModelProto()],
     "node": [None, "Relu"],
     "device": [None, "TPU"],
@@ -58,6 +59,8 @@ CALLS = {
     "tune": (fw.tune, SOURCE, "target budget threads precision records tracker key progress"),
     "grad": (fw.grad, {"loss": LOSS, "tensors": [LOSS]}, "loss tensors upstream"),
     "run": (lambda inputs: fw.compile(LOSS, "reference").run(inputs), {}, "inputs"),
+    "save": (lambda path: fw.compile(LOSS, "reference").save(path), {}, "path"),
+    "Graph": (fw.Graph, {}, "outputs"),
     "prepare": (onnx_backend.prepare, {"model": RELU}, "model device dims threads misspelt"),
     "run_node": (onnx_backend.run_node, {"node": RELU.graph.node[0], "inputs": [X]}, "node device opset_version"),
 }

@@ -130,3 +130,10 @@ if (child := os.fork()) == 0:
 print(before, os.waitpid(child, 0)[1], is_right(model))
 """
     assert finish(start(program)).stdout == "True 0 True\n"
+
+
+@pytest.mark.parametrize("fault", ["", KILLED_WHEN_FULL], ids=["full", "killed"])
+def test_old_ir_never_meets_new_weights(old_files, fault):
+    fw.save_ir(network(output="long" * 1000, weights=-WEIGHTS), "new.fwir")
+    assert command(*WRITERS["weights"], fault=fault + full_after(2000)).returncode
+    np.testing.assert_array_equal(fw.compile("old.fwir", "reference")(X), Y)

@@ -23,6 +23,7 @@ LIST_MODULES_AT_EXIT = "import atexit, json, sys; atexit.register(lambda: print(
     [
         ("import foldwise; foldwise.Error", UNNEEDED_TO_START),
         ("from foldwise.cli import main; main(['--help'])", UNNEEDED_TO_START),
+        ("import foldwise; foldwise.load('net.fw')([1, 2])", UNNEEDED_TO_RUN | {"networkx"}),
         ("import foldwise; foldwise.load('net.fw')([1, 2]); foldwise.compile('net.fw')", UNNEEDED_TO_RUN),
         ("from foldwise.cli import main; sys.exit(main(['compile', 'net.fw', '-o', 'copy.fw']))", UNNEEDED_TO_RUN),
     ],
