@@ -1,10 +1,9 @@
 """ggml's test-backend-ops prints OK for no cases at all, so these count."""
 
-import os
-
 import pytest
 
 from benchmarks import programs
+from foldwise.compiler.runtime.threads import usable_cores
 from tests.plugin import backend_ops
 
 pytestmark = pytest.mark.external
@@ -36,7 +35,7 @@ def test_most_cases_are_claimed_and_some_of_every_covered_op(listed, claimed):
 
 def test_a_sample_of_every_claimed_op_passes(claimed):
     small = [case for case in claimed if backend_ops.is_small(case)]
-    outcomes = backend_ops.run_sample(small, SAMPLE, jobs=min(os.cpu_count() or 1, 2))
+    outcomes = backend_ops.run_sample(small, SAMPLE, jobs=min(len(usable_cores()), 2))
     assert not [f"{each.case}: {each.notes}" for each in outcomes if each.verdict == "failed"]
     assert sum(each.verdict == "passed" for each in outcomes) == SAMPLE
     assert {each.case.op for each in outcomes if each.verdict == "passed"} == {case.op for case in claimed}
