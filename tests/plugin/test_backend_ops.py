@@ -8,7 +8,7 @@ from tests.plugin import backend_ops
 
 pytestmark = pytest.mark.external
 
-SAMPLE = 200
+SAMPLE = 400
 NOT_COVERED = ("_BACK", "DSV4_", "GATED_", "LIGHTNING_", "OPT_STEP_", "RWKV_", "SLEEP", "SOLVE_", "SSM_SCAN", "K_MASK")
 
 
