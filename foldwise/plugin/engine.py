@@ -37,6 +37,9 @@ class Engine:
         with self._lock:
             if self._options.graphs and trace.steps:
                 self._save(trace, Path(self._options.graphs))
+            # A program that gives each tensor memory of its own may read any of them.
+            made = (root for root in trace.roots if root.is_made_here)
+            trace.results += [(root.name, root.whole) for root in made if not self.library.is_scratch(root.buffer)]
             return plan_of(trace, self._catalogue(threads), self.weights)
 
     def _catalogue(self, asked: int | None) -> Catalogue:

@@ -1,5 +1,7 @@
 """ggml's test-backend-ops prints OK for no cases at all, so these count."""
 
+import subprocess
+
 import pytest
 
 from benchmarks import programs
@@ -39,3 +41,9 @@ def test_a_sample_of_every_claimed_op_passes(claimed):
     assert not [f"{each.case}: {each.notes}" for each in outcomes if each.verdict == "failed"]
     assert sum(each.verdict == "passed" for each in outcomes) == SAMPLE
     assert {each.case.op for each in outcomes if each.verdict == "passed"} == {case.op for case in claimed}
+
+
+def test_tensors_with_memory_of_their_own_can_be_read_afterwards(listed):
+    """These cases run a whole graph, and then compare a node that is not marked as an output."""
+    command = backend_ops.command("test", "-o", "ADD_RMS_NORM_MUL", "-p", "1020,3,")
+    assert "1/1 tests passed" in subprocess.run(command, capture_output=True, text=True).stdout

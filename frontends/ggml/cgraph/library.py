@@ -16,7 +16,7 @@ from foldwise.compiler.ir import Array, TensorType
 KNOWN_VERSIONS = (*((0, minor) for minor in range(9, 22)), (1, 0))
 
 IS_INPUT, IS_OUTPUT, IS_TRAINED, IS_COMPUTED = 1, 2, 4, 16
-_HOLDS_WEIGHTS = 1
+_HOLDS_WEIGHTS, _IS_SCRATCH = 1, 2
 _OBJECT_BYTES = 32
 
 
@@ -89,6 +89,10 @@ class Library:
 
     def holds_weights(self, buffer: int | None) -> bool:
         return bool(buffer) and self._usage(buffer) == _HOLDS_WEIGHTS
+
+    def is_scratch(self, buffer: int | None) -> bool:
+        """Whether ggml's allocator reuses it within a graph, so that only outputs can be read afterwards."""
+        return not buffer or self._usage(buffer) == _IS_SCRATCH
 
     def uid(self, graph: int) -> int:
         """Graphs with the same one are the same, unless it is 0."""
