@@ -72,7 +72,7 @@ def seconds_by_stage(graph):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["chain", "views", "fan", "residual"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--nodes", type=int, default=5_000, help="of the small graph; the large one has ten times more")
     options = parser.parse_args()
     for name in options.shapes:

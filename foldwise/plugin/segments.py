@@ -105,10 +105,10 @@ def _occurrence(steps: Sequence[Step], own: set[int], kept: set[int], weights: s
             numbers[key] = len(memories)
             memories.append(Memory(role, window.type, window.span))
             places.append((memory, window.offset))
-        return window._replace(memory=numbers[key], offset=window.offset if is_own else 0)
+        return Window(numbers[key], window.type, window.ne, window.nb, window.offset if is_own else 0)
 
     canonical = []
     for step in steps:
         sources = tuple(source and renumbered(source) for source in step.sources)
-        canonical.append(step._replace(sources=sources, result=renumbered(step.result, step.op != "SET_ROWS")))
+        canonical.append(Step(step.op, step.params, sources, renumbered(step.result, step.op != "SET_ROWS")))
     return Occurrence(Segment(tuple(canonical), tuple(memories)), tuple(places))

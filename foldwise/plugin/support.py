@@ -10,8 +10,12 @@ from foldwise.frontends.ggml.cgraph.replay import Replay, stored_type
 from foldwise.frontends.ggml.cgraph.steps import Step
 
 _MOST_ANSWERS = 4096
-_SIZES, _FLAGS = RawTensor.ne.offset, RawTensor.flags.offset
+_SIZES, _OP, _FLAGS = RawTensor.ne.offset, RawTensor.op.offset, RawTensor.flags.offset
 _Bytes = ctypes.c_char * ctypes.sizeof(RawTensor)
+
+# On floats, the builder accepts these at any sizes that ggml does. Their sizes change with every token.
+_TAKE_ANY_SIZE = ("FLASH_ATTN_EXT", "SOFT_MAX", "CPY")
+_FLOATS = ("f32", "f16", "bf16")
 
 
 class Support:
@@ -22,19 +26,24 @@ class Support:
         self._answers: dict[tuple[bytes, ...], bool] = {}
 
     def covers(self, address: int) -> bool:
-        key = (_form(address), *(_form(each) if each else b"" for each in RawTensor.from_address(address).src[:]))
+        library, op = self._library, self._library.op_name(address)
+        if op in VIEWS:
+            return True
+        tensors = [address, *RawTensor.from_address(address).src[:]]
+        types = (library.type_name(RawTensor.from_address(each).type) for each in tensors if each)
+        first = _OP if op in _TAKE_ANY_SIZE and all(type in _FLOATS for type in types) else _SIZES
+        key = (_form(address, first, _FLAGS), *[_form(each, first, _OP) if each else b"" for each in tensors[1:]])
         if (answer := self._answers.get(key)) is None:
             if len(self._answers) > _MOST_ANSWERS:
                 self._answers.clear()
-            is_view = self._library.op_name(address) in VIEWS
-            answer = self._answers[key] = is_view or _builds(Reader(self._library).read_step(address))
+            answer = self._answers[key] = _builds(Reader(library).read_step(address))
         return answer
 
 
-def _form(address: int) -> bytes:
-    """A tensor's type, sizes, strides, op and parameters."""
+def _form(address: int, start: int, stop: int) -> bytes:
+    """A tensor's type, and those bytes of its struct."""
     raw = _Bytes.from_address(address).raw
-    return raw[:4] + raw[_SIZES:_FLAGS]
+    return raw[:4] + raw[start:stop]
 
 
 def _builds(step: Step | None) -> bool:

@@ -81,7 +81,7 @@ class _Schedule:
         size = tile.extent * self.group.extent * self.height * self.record_words
         if tile.extent > 1:
             rounded = plan.workspace(DType.i32, batch.extent * size)
-            cycles = batch.extent * self.product.row.extent * self.product.depth.extent / 2
+            cycles = batch.extent * self.product.row.extent * self.product.depth.extent
             with plan.phase(plan.workers_for(cycles)) as (scope, team):
                 self._round_activations(scope, rounded, [batch, tile], team)
 

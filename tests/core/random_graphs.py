@@ -120,6 +120,13 @@ class Generator:
     def add_iota(self, x):
         return ops.add(x, ops.cast(ops.iota(x.shape, self.axis(x)), x.dtype))
 
+    def add_quantised(self, x):
+        """Whole numbers again: each block's scale is 1."""
+        blocks = self.rng.integers(0, 256, (x.size // 32 + 1, 18), np.uint8)
+        blocks[:, :2] = np.float16([1]).view(np.uint8)
+        elements = ops.narrow(ops.reshape(ops.dequantize(ops.constant(blocks), "q4_0"), [-1]), 0, 0, x.size)
+        return ops.add(x, ops.cast(ops.reshape(elements, x.shape), x.dtype))
+
     def add_transpose(self, x):
         return ops.transpose(x, self.rng.permutation(x.rank))
 

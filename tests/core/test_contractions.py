@@ -125,7 +125,7 @@ def test_attention(heads, rows, length, depth, compiled_target):
         return ops.transpose(ops.input(name, (count, heads, depth)), (1, 0, 2))
 
     y = attention(split("q", rows), split("kk", length), split("vvv", length), ops.input("mask", (rows, length)))
-    assert len(check(ops.transpose(y, (1, 0, 2)), compiled_target, "attention").kernels) == 1
+    assert len(check(ops.transpose(y, (1, 0, 2)), compiled_target, "attention", precision="exact").kernels) == 1
 
 
 def test_attention_never_stores_all_scores():

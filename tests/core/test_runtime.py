@@ -103,7 +103,7 @@ def test_a_state_given_as_an_input(target):
 
 
 def test_an_output_past_any_memory():
-    with pytest.raises(fw.Error, match="GiB in one piece"):
+    with pytest.raises(fw.Error, match="past the limit of 1 TiB"):
         fw.compile(fw.Graph({"y": ops.broadcast(ops.input("x", (1,)), (1 << 47,))}))([1])
 
 

@@ -72,7 +72,8 @@ CASES = {
     "matmul with crossed batches": (ops.matmul, random(2, 1, 2, 2, 3), random(1, 3, 2, 3, 2)),
 }
 
-NOT_DIFFERENTIATED = {ops.Conv, ops.Attention}  # only passes make them, and gradients are taken before any pass
+# Only passes make the first two, and gradients are taken before any pass. The last reads bytes.
+NOT_DIFFERENTIATED = {ops.Conv, ops.Attention, ops.Dequantize}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -92,9 +92,19 @@ def test_standard_output(old_files, fault, status, message):
     assert (done.returncode, done.stderr.strip()) == (status, message)
 
 
-def test_too_little_memory(foldwise):
-    fw.save_ir(ggml.input("x", (2**24, 2**24)), "huge.fwir")
-    assert "out of memory" in foldwise("bench", "huge.fwir", "--target", "reference", status=1)
+@pytest.mark.parametrize(
+    ("tensor", "target", "message"),
+    [
+        (lambda ne: ggml.input("x", ne), "reference", "out of memory"),
+        (lambda ne: ggml.repeat(ggml.input("x", (1,)), ne), "cpu", "GiB in one piece"),
+        (lambda ne: ggml.sum(ggml.state("x", ne)), "reference", "a state of"),
+    ],
+)
+def test_too_little_memory(empty_working_folder, tensor, target, message):
+    fw.save_ir(tensor((2**18, 2**18)), "huge.fwir")
+    cap = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))"
+    done = command("bench", "huge.fwir", "--target", target, fault=cap)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

@@ -1,6 +1,7 @@
 """A ggml graph as plain data: steps that read and write windows of memory. Views are no steps; they are windows."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from foldwise.frontends.ggml.types import block_of
@@ -16,7 +17,7 @@ class Window(NamedTuple):
     offset: int = 0
 
     def with_sizes(self, ne: tuple[int, ...], nb: tuple[int, ...] = ()) -> "Window":
-        return self._replace(ne=ne, nb=tuple(step * (size != 1) for size, step in zip(ne, nb or self.nb, strict=True)))
+        return Window(self.memory, self.type, ne, _strides(ne, nb or self.nb), self.offset)
 
     def with_axis(self, axis: int, size: int) -> "Window":
         return self.with_sizes((*self.ne[:axis], size, *self.ne[axis + 1 :]))
@@ -34,12 +35,23 @@ class Window(NamedTuple):
     @property
     def span(self) -> int:
         """The bytes from its first element to the end of its last."""
-        if 0 in self.ne:
-            return 0
-        size, nbytes = block_of(self.type)
-        along = self.nb.index(nbytes) if size > 1 and nbytes in self.nb else None
-        counts = (count // size if axis == along else count for axis, count in enumerate(self.ne))
-        return nbytes + sum((count - 1) * step for count, step in zip(counts, self.nb, strict=True))
+        return _span(self.type, self.ne, self.nb)
+
+
+# A program such as whisper.cpp builds a graph for every token, and nearly all of its shapes recur.
+@lru_cache(maxsize=4096)
+def _strides(ne: tuple[int, ...], nb: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(step * (size != 1) for size, step in zip(ne, nb, strict=True))
+
+
+@lru_cache(maxsize=4096)
+def _span(type: str, ne: tuple[int, ...], nb: tuple[int, ...]) -> int:
+    if 0 in ne:
+        return 0
+    size, nbytes = block_of(type)
+    along = nb.index(nbytes) if size > 1 and nbytes in nb else None
+    counts = (count // size if axis == along else count for axis, count in enumerate(ne))
+    return nbytes + sum((count - 1) * step for count, step in zip(counts, nb, strict=True))
 
 
 class Step(NamedTuple):
