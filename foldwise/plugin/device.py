@@ -4,6 +4,7 @@ The device calls itself a GPU, so that it is given whole graphs, but its buffers
 """
 
 import ctypes
+import gc
 import os
 from collections.abc import Mapping
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
@@ -41,7 +42,9 @@ def register() -> int:
     """The address of a `ggml_backend_reg`, or 0."""
     options = Options.from_environment()
     options.announce(LOADED)
-    return _Device(loaded_library(), options).registry
+    device = _Device(loaded_library(), options)
+    gc.freeze()  # or collections between two tokens would go through all that was imported
+    return device.registry
 
 
 class _Device:

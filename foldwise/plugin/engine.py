@@ -1,6 +1,5 @@
 """From a graph that arrives to a plan that has run."""
 
-import ctypes
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from foldwise.compiler import text
 from foldwise.compiler.cache import digest
 from foldwise.compiler.errors import UnsupportedError
+from foldwise.compiler.ir import Array
 from foldwise.compiler.kernels.memory import allocate
 from foldwise.compiler.runtime.threads import usable_cores
 from foldwise.frontends.ggml.cgraph.importing import graph_of
@@ -15,7 +15,8 @@ from foldwise.frontends.ggml.cgraph.library import Library
 from foldwise.frontends.ggml.cgraph.reading import Reader, Trace
 from foldwise.plugin.catalogue import Catalogue
 from foldwise.plugin.options import Options
-from foldwise.plugin.plans import ARENA, Plan, plan_of
+from foldwise.plugin.outlines import Outline
+from foldwise.plugin.plans import Plan, plan_of
 from foldwise.plugin.weights import Weights
 from foldwise.schedules.cpu import CpuBackend
 from foldwise.targets import backend_for
@@ -33,14 +34,21 @@ class Engine:
         self._saved: set[str] = set()
         self.target = self._catalogue(None).backend.settings.target
 
-    def plan(self, trace: Trace, threads: int | None) -> Plan:
+    def outline(self, graph: int) -> Outline:
+        trace = Reader(self.library).read_graph(graph)
+        if self._options.graphs and trace.steps:
+            self._save(trace, Path(self._options.graphs))
+        for buffer in {trace.roots[step.result.memory].buffer for step in trace.steps}:
+            self.weights.forget(buffer)
+        # A program that gives each tensor memory of its own may read any of them.
+        lasting = {buffer for buffer in {root.buffer for root in trace.roots} if not self.library.is_scratch(buffer)}
+        results = {memory for memory, root in enumerate(trace.roots) if root.is_made_here and root.buffer in lasting}
+        results.update(window.memory for _, window in trace.results)
+        return Outline(trace, results, widens_attention=self._options.precision != "exact")
+
+    def plan(self, outline: Outline, threads: int | None) -> Plan:
         with self._lock:
-            if self._options.graphs and trace.steps:
-                self._save(trace, Path(self._options.graphs))
-            # A program that gives each tensor memory of its own may read any of them.
-            made = (root for root in trace.roots if root.is_made_here)
-            trace.results += [(root.name, root.whole) for root in made if not self.library.is_scratch(root.buffer)]
-            return plan_of(trace, self._catalogue(threads), self.weights)
+            return plan_of(outline, self._catalogue(threads), self.weights)
 
     def _catalogue(self, asked: int | None) -> Catalogue:
         options, cores = self._options, len(usable_cores())
@@ -65,32 +73,31 @@ class Stream:
 
     def __init__(self, engine: Engine) -> None:
         self.threads: int | None = None
-        self._engine = engine
+        self._engine, self._version = engine, engine.weights.version
         self._plans: dict[object, Plan] = {}
-        self._last: tuple[tuple[int, int | None, int], Plan] | None = None
+        self._last: tuple[tuple[int, int | None], Plan, Array] | None = None
         self._arena = allocate(0)
-        self._bases = (ctypes.c_int64 * 2)()
 
     def compute(self, graph: int) -> None:
         """While a program reuses a graph, as llama.cpp does from token to token, we do not even read it."""
         uid = self._engine.library.uid(graph)
-        if not (uid and self._last and self._last[0] == (uid, self.threads, self._engine.weights.version)):
-            plan = self._plan(Reader(self._engine.library).read_graph(graph))
-            self._last = (uid, self.threads, self._engine.weights.version), plan
-            if plan.arena_bytes > self._arena.size:
-                self._arena = allocate(plan.arena_bytes)
-                self._bases[ARENA] = self._arena.ctypes.data
-        self._last[1].table.run(ctypes.addressof(self._bases))
+        if not (uid and self._last and self._last[0] == (uid, self.threads) and self._is_current):
+            self._last = (uid, self.threads), *self._prepare(self._engine.outline(graph))
+        _, plan, bases = self._last
+        plan.table.run(bases.ctypes.data)
 
-    def _plan(self, trace: Trace) -> Plan:
-        weights = self._engine.weights
-        for step in trace.steps:
-            weights.forget(trace.roots[step.result.memory].buffer)
-        if self._last and self._last[0][2] != weights.version:
-            self._plans.clear()
-        key = (*trace.steps, *trace.roots, *trace.results, self.threads)
-        plan = self._plans.pop(key) if key in self._plans else self._engine.plan(trace, self.threads)
+    @property
+    def _is_current(self) -> bool:
+        return self._version == self._engine.weights.version
+
+    def _prepare(self, outline: Outline) -> tuple[Plan, Array]:
+        if not self._is_current:
+            self._plans, self._last, self._version = {}, None, self._engine.weights.version
+        key = outline.key, self.threads
+        plan = self._plans.pop(key) if key in self._plans else self._engine.plan(outline, self.threads)
         self._plans[key] = plan
         if len(self._plans) > _MOST_PLANS:
             del self._plans[next(iter(self._plans))]
-        return plan
+        if plan.arena_bytes > self._arena.size:
+            self._arena = allocate(plan.arena_bytes)
+        return plan, plan.bases(self._arena, outline.variables)

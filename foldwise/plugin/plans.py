@@ -13,15 +13,14 @@ import numpy as np
 from foldwise.compiler.ir import Array
 from foldwise.compiler.kernels.memory import Block, aligned, assign_offsets
 from foldwise.compiler.runtime.cpu import Record, Table
-from foldwise.frontends.ggml.cgraph.reading import Trace
 from foldwise.frontends.ggml.types import dtype_of
 from foldwise.plugin.catalogue import Catalogue, Loaded
+from foldwise.plugin.outlines import Mask, Outline
 from foldwise.plugin.segments import Occurrence, segments_of
 from foldwise.plugin.weights import Request, Weights
-from foldwise.plugin.widening import Mask, drop_dead_steps, widen_attention, widen_tables
 
-ABSOLUTE, ARENA = 0, 1
-"""The bases that a plan's places count from."""
+_ABSOLUTE, _ARENA, _VARIABLES = range(3)
+"""The bases that a plan's places count from. Each variable of its outline is one, from the last of these on."""
 
 Place = tuple[int, int]
 
@@ -33,22 +32,20 @@ class Plan:
     constants: Sequence[Array]
     """What the table points into."""
 
+    def bases(self, arena: Array, variables: Sequence[int]) -> Array:
+        return np.array([0, arena.ctypes.data, *variables], np.int64)
 
-def plan_of(trace: Trace, catalogue: Catalogue, weights: Weights) -> Plan:
-    """`trace` is used up."""
-    results = {window.memory for _, window in trace.results}
-    masks = widen_attention(trace) if catalogue.backend.precision != "exact" else []
-    widen_tables(trace, results)
-    drop_dead_steps(trace, results)
-    return _Linker(trace, results, masks, catalogue).link(weights)
+
+def plan_of(outline: Outline, catalogue: Catalogue, weights: Weights) -> Plan:
+    return _Linker(outline, catalogue).link(weights)
 
 
 class _Linker:
-    def __init__(self, trace: Trace, results: set[int], masks: Sequence[Mask], catalogue: Catalogue) -> None:
-        self._roots, self._results, self._masks, self._catalogue = trace.roots, results, masks, catalogue
-        self._occurrences = segments_of(trace.steps, trace.roots, results)
-        has_weights = any(root.is_weight for root in trace.roots)
-        takes_tokens = has_weights and any(step.op in ("GET_ROWS", "SET_ROWS") for step in trace.steps)
+    def __init__(self, outline: Outline, catalogue: Catalogue) -> None:
+        self._roots, self._results, self._masks = outline.roots, outline.results, outline.masks
+        self._catalogue, self._occurrences = catalogue, segments_of(outline.steps, outline.roots, outline.results)
+        has_weights = any(root.is_weight for root in outline.roots)
+        takes_tokens = has_weights and any(step.op in ("GET_ROWS", "SET_ROWS") for step in outline.steps)
         self._chunks = catalogue.load([each.segment for each in self._occurrences], rows_vary=takes_tokens)
         self._constants: list[Array] = []
         self._blocks = self._arena_blocks()
@@ -71,7 +68,7 @@ class _Linker:
             for memory in _written(occurrence):
                 if memory in self._blocks and memory in self._results and last_writes[memory] == number:
                     root = self._roots[memory]
-                    records.append(self._copy((ABSOLUTE, root.address), self._place(memory), root.whole.span))
+                    records.append(self._copy((_ABSOLUTE, root.address), self._place(memory), _number(root.whole.span)))
         scratch = max((chunk.routine.arena_bytes for _, chunk in runs), default=0)
         return Plan(Table(self._catalogue.runner, records), self._scratch + scratch, self._constants)
 
@@ -92,15 +89,17 @@ class _Linker:
         start = self._roots[memory].address
         stop = start + self._roots[memory].whole.span
         for (other, offset), each in zip(occurrence.places, occurrence.segment.memories, strict=True):
-            first = self._roots[other].address + offset
-            if other != memory and each.role != "local" and first < stop and start < first + each.nbytes:
+            first = self._roots[other].address + max(offset, 0)
+            last = first + (each.nbytes if offset >= 0 else self._roots[other].whole.span)
+            if other != memory and each.role != "local" and first < stop and start < last:
                 return True
         return False
 
     def _place(self, memory: int, offset: int = 0, shift: int = 0) -> Place:
         if block := self._blocks.get(memory):
-            return ARENA, block.offset + offset + shift
-        return ABSOLUTE, self._roots[memory].address + offset + shift
+            return _ARENA, block.offset + offset + shift
+        address = self._roots[memory].address + shift
+        return (_ABSOLUTE, address + offset) if offset >= 0 else (_VARIABLES + ~offset, address)
 
     def _requests(self, occurrence: Occurrence, routine: Loaded) -> Iterator[Request]:
         for need in routine.needs.values():
@@ -113,40 +112,36 @@ class _Linker:
     def _launches(self, routine: Loaded, places: Sequence[Place], packed: Iterator[int]) -> Iterator[Record]:
         """`packed` has the address that answers each of `_requests`, in turn."""
         weights = {
-            offset: places[need.memory] if need.form is None and need.memory is not None else (ABSOLUTE, next(packed))
+            offset: places[need.memory] if need.form is None and need.memory is not None else (_ABSOLUTE, next(packed))
             for offset, need in routine.needs.items()
         }
-        for function, workers, arguments in routine.launches:
-            yield Record(
-                function,
-                workers,
-                [
-                    (ARENA, self._scratch + at)
-                    if region == "arena"
-                    else weights[at]
-                    if region == "weights"
-                    else places[at]
-                    for region, at in arguments
-                ],
+
+        def place(region: str, at: int) -> Place:
+            return (
+                (_ARENA, self._scratch + at)
+                if region == "arena"
+                else weights[at]
+                if region == "weights"
+                else places[at]
             )
 
-    def _widen(self, mask: Mask) -> Iterator[Record]:
-        narrow, wide = mask
-        dtype = dtype_of(wide.type)
-        kept, whole = (window.ne[0] * dtype.itemsize for window in mask)
-        masked = np.full(wide.ne[0], -np.inf, dtype.numpy)
-        self._constants.append(masked)
-        for i2, i3 in itertools.product(*map(range, wide.ne[2:])):
-            source, target = (self._place(w.memory, w.offset, i2 * w.nb[2] + i3 * w.nb[3]) for w in mask)
-            yield self._copy(target, source, kept, wide.ne[1], (whole, narrow.nb[1]))
-            rest = target[0], target[1] + kept
-            yield self._copy(rest, (ABSOLUTE, masked.ctypes.data), whole - kept, wide.ne[1], (whole, 0))
+        for function, workers, arguments in routine.launches:
+            yield Record(function, workers, list(itertools.starmap(place, arguments)))
 
-    def _copy(
-        self, target: Place, source: Place, size: int, rows: int = 1, pitches: tuple[int, int] = (0, 0)
-    ) -> Record:
-        numbers = [(ABSOLUTE, number) for number in (*pitches, size, rows)]
-        return Record(self._catalogue.copy, 1, [target, source, *numbers])
+    def _widen(self, mask: Mask) -> Iterator[Record]:
+        (keys, rows, *_), target = mask.wide.ne, self._place(mask.wide.memory)
+        masked = np.full(keys, -np.inf, dtype_of(mask.wide.type).numpy)
+        self._constants.append(masked)
+        whole, kept = _number(masked.nbytes), (_VARIABLES + mask.row_bytes, 0)
+        yield self._copy(target, (_ABSOLUTE, masked.ctypes.data), whole, rows, (whole, _number(0)))
+        yield self._copy(target, self._place(mask.memory, mask.offset), kept, rows, (whole, kept))
+
+    def _copy(self, target: Place, source: Place, size: Place, rows: int = 1, pitches: Sequence[Place] = ()) -> Record:
+        return Record(self._catalogue.copy, 1, [target, source, *(pitches or (size, size)), size, _number(rows)])
+
+
+def _number(value: int) -> Place:
+    return _ABSOLUTE, value
 
 
 def _written(occurrence: Occurrence) -> list[int]:

@@ -60,6 +60,23 @@ def test_after_one_prompt_no_length_of_prompt_or_history_compiles_anything(catal
             catalogue = Catalogue(catalogue.backend)
 
 
+def test_one_plan_serves_every_token_of_a_cache_that_is_written_through_views(catalogue):
+    cache, x, mask = np.zeros((CELLS, HEAD), np.float16), np.empty((1, HEAD), np.float32), np.zeros(CELLS, np.float32)
+    rounded, mixed, keys, plan = np.empty(CELLS, np.float16), np.empty((1, 1, HEAD), np.float32), set(), None
+    for past in range(1, 70):
+        t, x[:] = Tracer(), random(1, HEAD, seed=past)
+        token, whole = t.leaf(x), t.leaf(cache)
+        t.op("CPY", (HEAD,), token, into=view(whole, (HEAD,), (2,))._replace(offset=2 * HEAD * past))
+        seen = view(whole, (HEAD, past + 1), (2, 2 * HEAD))
+        halves = t.op("CPY", (past + 1,), t.leaf(mask[: past + 1]), over=rounded[: past + 1])
+        t.result(t.op("FLASH_ATTN_EXT", (HEAD, 1, 1), token, seen, seen, halves, params=[0.25], over=mixed))
+        keys.add(t.outline().key)
+        (expected,) = t.expected()
+        plan = t.run_plan(plan) if plan else t.run(catalogue, Weights())
+        assert nmse(mixed.ravel(), expected) < 1e-10
+    assert len(keys) == 1
+
+
 def test_layers_are_the_same_segments():
     trace = Decoder().traced(9)[0].trace
     segments = [each.segment for each in segments_of(trace.steps, trace.roots, {trace.results[0][1].memory})]

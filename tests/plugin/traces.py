@@ -11,7 +11,8 @@ from foldwise.compiler.kernels.memory import allocate
 from foldwise.frontends.ggml.cgraph.importing import graph_of
 from foldwise.frontends.ggml.cgraph.reading import Trace
 from foldwise.frontends.ggml.cgraph.steps import Root, Step, Window
-from foldwise.plugin.plans import ARENA, plan_of
+from foldwise.plugin.outlines import Outline
+from foldwise.plugin.plans import plan_of
 
 
 def new_buffer():
@@ -48,10 +49,17 @@ class Tracer:
         return list(model.run({}).values())
 
     def run(self, catalogue, weights):
-        plan = plan_of(self.trace, catalogue, weights)
-        arena, bases = allocate(plan.arena_bytes), (ctypes.c_int64 * 2)()
-        arena[:], bases[ARENA] = 0xFF, arena.ctypes.data
-        plan.table.run(ctypes.addressof(bases))
+        return self.run_plan(plan_of(self.outline(), catalogue, weights))
+
+    def outline(self):
+        return Outline(self.trace, {window.memory for _, window in self.trace.results}, widens_attention=True)
+
+    def run_plan(self, plan):
+        arena = allocate(plan.arena_bytes)
+        arena[:] = 0xFF
+        bases = plan.bases(arena, self.outline().variables)
+        plan.table.run(bases.ctypes.data)
+        return plan
 
     def _root(self, array, buffer, is_made_here):
         memory, ne = len(self.trace.roots), (*array.shape[::-1], 1, 1, 1)[:4]
