@@ -9,10 +9,9 @@ from numpy.typing import ArrayLike
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError, ShapeError
 from foldwise.compiler.ir import DType, Shape
-from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml.operation import operation
 from foldwise.frontends.ggml.tensor import Tensor, layout_of, persistent, quantised
-from foldwise.frontends.ggml.types import block_of, dtype_of
+from foldwise.frontends.ggml.types import block_of, dtype_of, is_quantised
 
 
 @operation
@@ -21,7 +20,7 @@ def input(name: str, ne: Sequence[int], type: str = "f32") -> Tensor:
 
     The array of a quantised tensor is `uint8`, and its last axis counts the bytes of a row.
     """
-    if type in FORMATS:
+    if is_quantised(type):
         width, *others = ne or (1,)
         return quantised(ops.input(name, shape_of((row_size(type, width), *others)), DType.u8), type, name)
     return Tensor(ops.input(name, shape_of(ne), dtype_of(type)), name)
@@ -44,7 +43,7 @@ def constant(array: ArrayLike, type: str | None = None, name: str = "") -> Tenso
 
     With a quantised `type`, the array is `uint8` and holds ggml's blocks, a row of them along its last axis.
     """
-    if type is not None and type in FORMATS:
+    if type is not None and is_quantised(type):
         return quantised(ops.constant(array, name=name), type, name)
     node = ops.constant(array, None if type is None else dtype_of(type), name)
     if type is None and node.dtype is DType.f64:
@@ -69,21 +68,27 @@ def shape_of(ne: Sequence[int]) -> Shape:
 
 
 def nelements(a: Tensor) -> int:
-    return math.prod(a.ne)
+    return math.prod(_checked("nelements", a).ne)
 
 
 def element_size(a: Tensor) -> int:
     """The bytes of an element, or of a quantised block."""
-    return block_of(a.type)[1]
+    return block_of(_checked("element_size", a).type)[1]
 
 
 def row_size(type: str, ne: int) -> int:
     """The bytes that `ne` elements take."""
     size, nbytes = block_of(type)
-    if ne % size:
-        raise ShapeError(f"a row of {type} needs a multiple of {size} elements (ne[0]), but found {ne}")
+    if not isinstance(ne, int | np.integer) or ne % size:
+        raise ShapeError(f"a row of {type} needs a multiple of {size} elements (ne[0]), but found {ne!r}")
     return ne // size * nbytes
 
 
 def is_contiguous(a: Tensor) -> bool:
-    return layout_of(a).is_contiguous
+    return layout_of(_checked("is_contiguous", a)).is_contiguous
+
+
+def _checked(function: str, a: object) -> Tensor:
+    if not isinstance(a, Tensor):
+        raise ArgumentError(f"{function}: a must be a ggml tensor, but found {a!r:.60}")
+    return a

@@ -7,8 +7,12 @@ from foldwise.compiler.ops.blocks import FORMATS
 TYPES = ("f32", "f16", "bf16", "f64", "i8", "i16", "i32", "i64")
 
 
+def is_quantised(type: object) -> bool:
+    return isinstance(type, str) and type in FORMATS
+
+
 def dtype_of(type: str) -> DType:
-    if type in FORMATS:
+    if is_quantised(type):
         raise UnsupportedError(f"only a constant or an input can have the quantised type {type!r}")
     if type not in TYPES:
         raise UnsupportedError(f"the type {type!r} is not supported; the types are {', '.join([*TYPES, *FORMATS])}")
@@ -17,4 +21,4 @@ def dtype_of(type: str) -> DType:
 
 def block_of(type: str) -> tuple[int, int]:
     """The elements and the bytes of one block."""
-    return (FORMATS[type].size, FORMATS[type].nbytes) if type in FORMATS else (1, dtype_of(type).itemsize)
+    return (FORMATS[type].size, FORMATS[type].nbytes) if is_quantised(type) else (1, dtype_of(type).itemsize)

@@ -10,7 +10,7 @@ from functools import partial
 
 from tvm import tirx
 
-from foldwise.compiler.codegen.terms import Term, bits_as, convert, i64, lanes_of, least, spread
+from foldwise.compiler.codegen.terms import Term, bits_as, convert, i64, least, spread
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Loop, flat
 from foldwise.compiler.kernels.contractions import Contraction
@@ -22,6 +22,7 @@ from foldwise.schedules.cpu.dots import dot_for
 from foldwise.schedules.cpu.interleaved import Panel, zero_of
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.plan import ALONE, CpuPlan, Team, part
+from foldwise.schedules.cpu.rounded_rows import Field, RoundedRows
 from foldwise.schedules.cpu.staging import finishing_along_rows
 from foldwise.schedules.cpu.tiles import column_cases
 from foldwise.schedules.cpu.vectors import VectorScope
@@ -29,7 +30,10 @@ from foldwise.schedules.cpu.words import pinned
 
 _VECTORS = 2  # at any count of rows, so that all share one packed copy
 _LINE_BYTES = 64
-_SCALE, _SUM, _START, _MULTIPLIERS = range(4)
+
+Vectors = Sequence[Term]
+Row = Callable[[int], Term]
+"""A word of one row's record, in every lane."""
 
 
 def suits_integers(plan: CpuPlan) -> bool:
@@ -46,11 +50,15 @@ def write_quantised(plan: CpuPlan) -> None:
 
 @dataclass(frozen=True)
 class _Group:
-    """The weights of one group. `words(n)` has a vector for each of `_VECTORS`, as has each of `factors()`."""
+    """The weights of one group: the `quants` of each step, and the `factors`, which are its scales and any offsets."""
 
     number: Term
-    words: Callable[[int], list[Term]]
-    factors: Callable[[], list[list[Term]]]
+    quants: Callable[[int], Vectors]
+    factors: Callable[[], Sequence[Vectors]]
+
+
+Groups = Callable[[VectorScope], Iterator[_Group]]
+"""Each group of the scope's panel, inside the loop that reaches it."""
 
 
 class _Schedule:
@@ -61,77 +69,46 @@ class _Schedule:
         self.format = format = FORMATS[matrices.format]
         self.dot = dot_for(plan.isa, zero_of(format), format.group)
         self.lanes, self.width = plan.isa.lanes, _VECTORS * plan.isa.lanes
-        self.words = format.group // 4
-        self.record_words = self.words + _MULTIPLIERS + self.dot.chains
 
         rows, depth, columns = product.row.extent, product.depth.extent, product.column.extent
         heights = range(min(rows, 4 if plan.isa.registers == 16 else 6), 0, -1)
-        self.height = plan.knob("height", sorted(heights, key=lambda height: -(-rows // height) * (height + 0.5)))
-        self.tile, self.group = Loop("tile", -(-rows // self.height)), Loop("group", depth // format.group)
+        height = plan.knob("height", sorted(heights, key=lambda height: -(-rows // height) * (height + 0.5)))
+        self.tile, self.group = Loop("tile", -(-rows // height)), Loop("group", depth // format.group)
+        outer = [product.batch, self.tile] if self.tile.extent > 1 else []
+        self.rows = RoundedRows(product, self.dot, self.tile, height, self.group, outer)
+
         self.panel, self.block = Loop("panel", -(-columns // self.width)), Loop("block", depth // format.size)
         self.block_bytes = format.nbytes * self.width
+        packing = Interleaved(matrices.format, self.width, columns, depth)
         size = matrices.blocks.size // columns * self.panel.extent * self.width
-        self.packed = plan.packed(
-            matrices.blocks, Interleaved(matrices.format, self.width, columns, depth), DType.u8, size
-        )
-        plan.notes += [matrices.format, f"{self.height}x{self.width}"]
+        self.packed = plan.packed(matrices.blocks, packing, DType.u8, size)
+        plan.notes += [matrices.format, f"{height}x{self.width}"]
 
     def write(self) -> None:
-        plan, batch, tile = self.plan, self.product.batch, self.tile
-        size = tile.extent * self.group.extent * self.height * self.record_words
-        if tile.extent > 1:
-            rounded = plan.workspace(DType.i32, batch.extent * size)
-            cycles = batch.extent * self.product.row.extent * self.product.depth.extent
-            with plan.phase(plan.workers_for(cycles)) as (scope, team):
-                self._round_activations(scope, rounded, [batch, tile], team)
+        """A single tile is so little work that each worker rounds its own, which saves a phase."""
+        plan, product, batch, is_single = self.plan, self.product, self.product.batch, self.tile.extent == 1
+        round_rows = partial(self.rows.emit, with_sums=bool(self.format.offset))
+        if not is_single:
+            rounded = plan.workspace(DType.i32, self.rows.size)
+            with plan.phase(plan.workers_for(product.kernel.operands[0].loop.extent)) as (scope, team):
+                round_rows(scope, rounded, team)
 
-        weights = batch.extent * self.panel.extent * self.width * self.product.depth.extent
-        workers = plan.workers_for(weights * max(self.product.row.extent / (4 * self.lanes), 1 / 4))
+        weights = batch.extent * self.panel.extent * self.width * product.depth.extent
+        workers = plan.workers_for(weights * max(product.row.extent / (4 * self.lanes), 1 / 4))
         shares = min(workers // math.gcd(workers, batch.extent), self.panel.extent)
         with plan.phase(workers) as (scope, team), team.loops(scope.function, [batch.extent, shares]) as (item, share):
             scope = scope.at(batch, item)
-            if tile.extent == 1:
-                rounded = plan.scratch(scope, team, DType.i32, size)
-                self._round_activations(scope, rounded, [], ALONE)
+            if is_single:
+                rounded = plan.scratch(scope, team, DType.i32, self.rows.size)
+                round_rows(scope, rounded, ALONE)
             with scope.function.span(*part(self.panel.extent, shares, share), "panel") as panel:
                 scope = scope.at(self.panel, panel)
-                if tile.extent == 1:
-                    self._multiply(scope.at(tile, 0), rounded, [], self._streamed)
-                else:
-                    groups = self._unpack(scope, team)
-                    with scope.over(tile) as at_tile:
-                        self._multiply(at_tile, rounded, [batch, tile], groups)
-
-    def _record(self, scope: VectorScope, outer: list[Loop], group: Term, row: Term | int) -> Term:
-        """Where a row's rounded group is: its `words`, and then `_SCALE`, `_SUM`, `_START` and `_MULTIPLIERS`."""
-        groups = scope.index(flat(outer)) * self.group.extent + group
-        return (groups * self.height + row) * self.record_words
-
-    def _round_activations(self, scope: VectorScope, rounded: Buffer, outer: list[Loop], team: Team) -> None:
-        """A tile that overhangs repeats the last row."""
-        function, product, size = scope.function, self.product, self.format.group
-        lane = Loop("lane", size)
-        element = product.left.substitute({product.depth: flat([self.group, lane])})
-        counts = [*(loop.extent for loop in outer), self.height, self.group.extent]
-        with team.loops(function, counts) as (*counters, row, group):
-            for loop, counter in zip(outer, counters, strict=True):
-                scope = scope.at(loop, counter)
-            first_row = scope.index(self.tile.index) * self.height
-            scope = scope.at(product.row, least(first_row + row, product.row.extent - 1)).at(self.group, group)
-            x = function.bind(spread(scope.across(lane, 0, size).value(element), size))
-
-            each, record = self.dot.round(scope, x), function.bind(self._record(scope, outer, group, row))
-            total = each.scale * convert(each.total, "float32") if self.format.offset else None
-            extras = {_SCALE: each.scale, _SUM: total, _START: each.start, _MULTIPLIERS: each.multipliers}
-            for place, words in [(0, each.words), *((self.words + place, words) for place, words in extras.items())]:
-                if words is not None:
-                    lanes = (
-                        tirx.Ramp(record + place, i64(1), lanes_of(words)) if lanes_of(words) > 1 else record + place
-                    )
-                    function.write(rounded, lanes, bits_as(words, "int32"))
+                groups = self._streamed if is_single else self._unpack(scope, team)
+                with scope.over(self.tile) as at_tile:
+                    self._finish(at_tile, self._multiply(at_tile, rounded, groups))
 
     def _decoded(self, scope: VectorScope, ahead: int = 0) -> Iterator[_Group]:
-        """Each group of the scope's panel, inside the loop over its blocks. It prefetches `ahead` bytes on."""
+        """It prefetches the bytes that are so far `ahead`."""
         format = self.format
         matrix = Loop("matrix", self.packed.size // (self.panel.extent * self.block.extent * self.block_bytes))
         start = flat([matrix, self.panel, self.block]) * self.block_bytes
@@ -147,99 +124,98 @@ class _Schedule:
     def _streamed(self, scope: VectorScope) -> Iterator[_Group]:
         return self._decoded(scope, self.plan.knob("ahead", [2048, 0, 1024, 4096]))
 
-    def _unpack(self, scope: VectorScope, team: Team) -> Callable[[VectorScope], Iterator[_Group]]:
+    def _unpack(self, scope: VectorScope, team: Team) -> Groups:
         """Decode the scope's panel into scratch memory. Gives what reads it back, and meanwhile fetches the next."""
-        function, count = scope.function, self.words + 1 + bool(self.format.offset)
+        function, steps = scope.function, self.rows.steps
+        count = steps + 1 + bool(self.format.offset)
         unpacked = self.plan.scratch(scope, team, DType.i32, self.group.extent * count * self.width)
 
         def places(group: Term, number: int) -> list[Term]:
             first = (group * count + number) * self.width
             return [tirx.Ramp(first + vector * self.lanes, i64(1), self.lanes) for vector in range(_VECTORS)]
 
+        def read(group: Term, number: int) -> Vectors:
+            return [function.bind(function.read(unpacked, place)) for place in places(group, number)]
+
+        def read_factors(group: Term) -> list[Vectors]:
+            return [[bits_as(each, "float32") for each in read(group, number)] for number in range(steps, count)]
+
         with function.outlined("unpack"):
             for group in self._decoded(scope):
-                for number, vectors in enumerate([*map(group.words, range(self.words)), *group.factors()]):
+                for number, vectors in enumerate([*map(group.quants, range(steps)), *group.factors()]):
                     for place, vector in zip(places(group.number, number), vectors, strict=True):
                         function.write(unpacked, place, bits_as(vector, "int32"))
 
-        panel_bytes = self.block.extent * self.block_bytes
-        lines = -(-panel_bytes // (_LINE_BYTES * self.tile.extent * self.group.extent))
-
         def read_back(scope: VectorScope) -> Iterator[_Group]:
-            next_panel = (scope.index(self.matrix * self.panel.extent + self.panel.index) + 1) * panel_bytes
             with scope.over(self.group) as scope:
+                self._fetch_share_of_next_panel(scope)
                 group = scope.index(self.group.index)
-                done = least(scope.index(flat([self.tile, self.group])) * (lines * _LINE_BYTES), panel_bytes)
-                for line in range(lines):
-                    scope.prefetch(self.packed, next_panel + done + line * _LINE_BYTES)
-
-                def words(number: int) -> list[Term]:
-                    return [function.bind(function.read(unpacked, place)) for place in places(group, number)]
-
-                factors = range(self.words, count)
-                yield _Group(group, words, lambda: [[bits_as(each, "float32") for each in words(n)] for n in factors])
+                yield _Group(group, partial(read, group), partial(read_factors, group))
 
         return read_back
 
-    def _multiply(
-        self, scope: VectorScope, rounded: Buffer, outer: list[Loop], groups: Callable[[VectorScope], Iterator[_Group]]
-    ) -> None:
-        """One tile, and its epilogue."""
-        function, product, rows = scope.function, self.product, range(self.height)
-        stored = function.local("sums", DType.f32, self.height * self.width)
+    def _fetch_share_of_next_panel(self, scope: VectorScope) -> None:
+        panel_bytes = self.block.extent * self.block_bytes
+        share = -(-panel_bytes // (_LINE_BYTES * self.tile.extent * self.group.extent)) * _LINE_BYTES
+        next_panel = (scope.index(self.matrix * self.panel.extent + self.panel.index) + 1) * panel_bytes
+        done = least(scope.index(flat([self.tile, self.group])) * share, panel_bytes)
+        for offset in range(0, share, _LINE_BYTES):
+            scope.prefetch(self.packed, next_panel + done + offset)
+
+    def _multiply(self, scope: VectorScope, rounded: Buffer, groups: Groups) -> Buffer:
+        """One tile. Gives its `[height, width]` sums."""
+        function, height, fma = scope.function, self.rows.height, scope.arithmetic.fma
+        stored = function.local("sums", DType.f32, height * self.width)
+
+        def word(record: Term, field: int) -> Term:
+            return function.bind(spread(function.read(rounded, record + int(field)), self.lanes))
+
         with function.outlined("tile"):
             zeros = spread(tirx.const(0, "float32"), self.lanes)
-            sums = [[function.variable(zeros) for _ in range(_VECTORS)] for _ in rows]
+            sums = [[function.variable(zeros) for _ in range(_VECTORS)] for _ in range(height)]
             for group in groups(scope):
-                records = [function.bind(self._record(scope, outer, group.number, row)) for row in rows]
-                for row_sums, terms in zip(sums, self._terms(scope, rounded, records, group), strict=True):
-                    for total, pairs in zip(row_sums, terms, strict=True):
-                        for a, b in pairs:
-                            total.set(scope.arithmetic.fma(a, b, total.get()))
-            for number, total in enumerate(total for row_sums in sums for total in row_sums):
+                rows = [partial(word, self.rows.record(scope, group.number, row)) for row in range(height)]
+                dots = (self._long_dots if self.dot.chains == 1 else self._chained_dots)(scope, rows, group)
+                scales, *offsets = group.factors()
+                for row, row_dots, totals in zip(rows, dots, sums, strict=True):
+                    row_scale, row_sum = (bits_as(row(field), "float32") for field in (Field.SCALE, Field.SUM))
+                    for total, dot, scale, *offset in zip(totals, row_dots, scales, *offsets, strict=True):
+                        total.set(fma(convert(dot, "float32"), scale * row_scale, total.get()))
+                        if offset:
+                            total.set(fma(offset[0], row_sum, total.get()))
+            for number, total in enumerate(total for totals in sums for total in totals):
                 function.write(stored, tirx.Ramp(i64(number * self.lanes), i64(1), self.lanes), total.get())
+        return stored
 
-        first_row, in_tile = function.bind(scope.index(self.tile.index) * self.height), Loop("in_tile", self.height)
-        for case, first, lane in column_cases(scope, product.column.extent, self.width, scope.index(self.panel.index)):
-            store = product.finish(load(stored, in_tile.index * self.width + lane.index), first + lane.index)
-            with function.loop(least(self.height, product.row.extent - first_row), "row") as row:
-                emit_nest(case.at(in_tile, row).at(product.row, first_row + row), [lane], store)
+    def _long_dots(self, scope: VectorScope, rows: Sequence[Row], group: _Group) -> list[Vectors]:
+        """The sums stay in registers while the weights go by."""
+        totals: list[Vectors] = [[row(Field.START)] * _VECTORS for row in rows]
+        for step in range(self.rows.steps):
+            weights = group.quants(step)
+            totals = [self._added(scope, sums, weights, row, step) for sums, row in zip(totals, rows, strict=True)]
+        return [[self.dot.finish(each, None) for each in sums] for sums in totals]
 
-    def _terms(
-        self, scope: VectorScope, rounded: Buffer, records: list[Term], group: _Group
-    ) -> list[list[list[tuple[Term, Term]]]]:
-        """For each row and vector, the pairs whose products this group adds to the sum."""
-        function, dot = scope.function, self.dot
-
-        def repeated(record: Term, place: int) -> Term:
-            return function.bind(spread(function.read(rounded, record + place), self.lanes))
-
-        def added(sums: Sequence[Term | None], weights: list[Term], record: Term, step: int) -> list[Term]:
-            activations = repeated(record, step)
-            return [pinned(function, dot.add(*each, activations)) for each in zip(sums, weights, strict=True)]
-
-        totals = [[repeated(record, self.words + _START)] * _VECTORS for record in records]
-        if dot.chains == 1:  # the sums stay in registers while the weights go by
-            for step in range(self.words):
-                weights = group.words(step)
-                totals = [added(sums, weights, record, step) for sums, record in zip(totals, records, strict=True)]
-            totals = [[dot.finish(each, None) for each in sums] for sums in totals]
-        for chain in range(dot.chains if dot.chains > 1 else 0):  # its weights stay while the rows go by
-            steps = {step: group.words(step) for step in range(chain, self.words, dot.chains)}
-            for record, row in zip(records, totals, strict=True):
-                sums: Sequence[Term] = [None] * _VECTORS
+    def _chained_dots(self, scope: VectorScope, rows: Sequence[Row], group: _Group) -> list[Vectors]:
+        """The weights of a chain stay in registers while the rows go by."""
+        totals: list[Vectors] = [[row(Field.START)] * _VECTORS for row in rows]
+        for chain in range(self.dot.chains):
+            steps = {step: group.quants(step) for step in range(chain, self.rows.steps, self.dot.chains)}
+            for number, row in enumerate(rows):
+                sums: Vectors = [None] * _VECTORS
                 for step, weights in steps.items():
-                    sums = added(sums, weights, record, step)
-                multipliers = repeated(record, self.words + _MULTIPLIERS + chain)
-                row[:] = [pinned(function, a + dot.finish(b, multipliers)) for a, b in zip(row, sums, strict=True)]
+                    sums = self._added(scope, sums, weights, row, step)
+                multipliers, pairs = row(Field.MULTIPLIERS + chain), zip(totals[number], sums, strict=True)
+                totals[number] = [pinned(scope.function, a + self.dot.finish(b, multipliers)) for a, b in pairs]
+        return totals
 
-        scales, *offsets = group.factors()
-        terms = []
-        for record, row in zip(records, totals, strict=True):
-            scale = bits_as(repeated(record, self.words + _SCALE), "float32")
-            terms.append([[(convert(t, "float32"), s * scale)] for t, s in zip(row, scales, strict=True)])
-            for vectors in offsets:
-                total = bits_as(repeated(record, self.words + _SUM), "float32")
-                for pairs, offset in zip(terms[-1], vectors, strict=True):
-                    pairs.append((offset, total))
-        return terms
+    def _added(self, scope: VectorScope, sums: Vectors, weights: Vectors, row: Row, step: int) -> Vectors:
+        activations = row(self.rows.quants(step))
+        return [pinned(scope.function, self.dot.add(*each, activations)) for each in zip(sums, weights, strict=True)]
+
+    def _finish(self, scope: VectorScope, sums: Buffer) -> None:
+        function, product, in_tile = scope.function, self.product, Loop("in_tile", self.rows.height)
+        first_row = function.bind(scope.index(self.tile.index) * in_tile.extent)
+        for case, first, lane in column_cases(scope, product.column.extent, self.width, scope.index(self.panel.index)):
+            store = product.finish(load(sums, in_tile.index * self.width + lane.index), first + lane.index)
+            with function.loop(least(in_tile.extent, product.row.extent - first_row), "row") as row:
+                emit_nest(case.at(in_tile, row).at(product.row, first_row + row), [lane], store)

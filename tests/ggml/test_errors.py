@@ -142,3 +142,19 @@ def test_any_spoilt_argument_gives_a_result_or_an_error(family):
                 else:
                     assert evaluate([result.node])[0].shape == result.shape
     assert refused
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (ggml.nelements, [None]),
+        (ggml.element_size, [None]),
+        (ggml.is_contiguous, [np.zeros(3)]),
+        (ggml.constant, [[1.0], []]),
+        (ggml.row_size, [[], 1]),
+        (ggml.row_size, ["f32", "8"]),
+    ],
+)
+def test_functions_that_make_no_node_check_their_arguments_too(function, arguments):
+    with pytest.raises(fw.Error):
+        function(*arguments)
