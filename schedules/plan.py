@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import tvm_ffi
 
@@ -66,14 +67,33 @@ class Rule(Generic[P]):
     applies: Callable[[P], bool]
     write: Callable[[P], None]
 
+    def writer(self, plan: P) -> Callable[[], None] | None:
+        return partial(self.write, plan) if self.applies(plan) else None
+
+
+@dataclass(frozen=True)
+class FindingRule(Generic[P, T]):
+    """A rule that applies if it finds something, such as an algorithm that pays, and then writes with that."""
+
+    name: str
+    find: Callable[[P], T | None]
+    write: Callable[[P, T], None]
+
+    def writer(self, plan: P) -> Callable[[], None] | None:
+        found = self.find(plan)
+        return None if found is None else partial(self.write, plan, found)
+
+
+Rules: TypeAlias = Sequence[Rule[P] | FindingRule[P, Any]]
+
 
 def anchored_by(op: type[Op]) -> Callable[[Plan], bool]:
     return lambda plan: isinstance(plan.kernel.anchor, op)
 
 
-def write_schedule(plan: P, rules: Sequence[Rule[P]]) -> P:
+def write_schedule(plan: P, rules: Rules[P]) -> P:
     """The first rule that applies writes the schedule. The last must always apply."""
-    rule = next(rule for rule in rules if rule.applies(plan))
-    plan.notes.append(rule.name)
-    rule.write(plan)
+    name, write = next((rule.name, writer) for rule in rules if (writer := rule.writer(plan)))
+    plan.notes.append(name)
+    write()
     return plan

@@ -14,11 +14,11 @@ from foldwise.schedules.cpu import (
     winograd,
 )
 from foldwise.schedules.cpu.plan import CpuPlan
-from foldwise.schedules.plan import Rule, anchored_by
+from foldwise.schedules.plan import FindingRule, Rule, Rules, anchored_by
 
-RULES: tuple[Rule[CpuPlan], ...] = (
+RULES: Rules[CpuPlan] = (
     Rule("int8", quantised.suits_integers, quantised.write_quantised),
-    Rule("winograd", winograd.pays, winograd.write_winograd),
+    FindingRule("winograd", winograd.find, winograd.write_winograd),
     Rule("bf16", bf16.suits_pairs, bf16.write_pairs),
     Rule("strassen", strassen.pays, strassen.write_strassen),
     Rule("tiled", matmul.suits_tiles, matmul.write_tiled),

@@ -99,7 +99,7 @@ class Winograd(Bilinear):
         return f"F({self.size},3)"
 
 
-def _choose(plan: CpuPlan) -> Winograd | None:
+def find(plan: CpuPlan) -> Winograd | None:
     conv = plan.kernel.anchor
     if not isinstance(conv, Conv) or not may_transform(plan) or plan.kernel.operands[0].shape[2] < LINE:
         return None
@@ -108,13 +108,7 @@ def _choose(plan: CpuPlan) -> Winograd | None:
     return choose(plan, "winograd", [Winograd(plan.kernel, conv, size) for size in _SIZES])
 
 
-def pays(plan: CpuPlan) -> bool:
-    return _choose(plan) is not None
-
-
-def write_winograd(plan: CpuPlan) -> None:
-    algorithm = _choose(plan)
-    assert algorithm is not None
+def write_winograd(plan: CpuPlan, algorithm: Winograd) -> None:
     plan.notes.append(str(algorithm))
     with finishing_along_rows(plan) as kernel:
         write_bilinear(plan, replace(algorithm, kernel=with_contiguous_left(plan, kernel)))

@@ -22,9 +22,7 @@ def find(plan: CudaPlan) -> Transposition | None:
     return Transposition.find(*refine([plan.kernel.loop], plan.kernel.store), _SHORTEST_SIDE)
 
 
-def write_transpose(plan: CudaPlan) -> None:
-    nest = find(plan)
-    assert nest
+def write_transpose(plan: CudaPlan, nest: Transposition) -> None:
     warps = plan.knob("warps", [8, 4, 16])
     grid = [
         *(loop.extent for loop in nest.others),
