@@ -265,11 +265,6 @@ class Graph:
         return np.ascontiguousarray(np.ndarray(tensor.ne[::-1], DType[tensor.type].numpy, raw, 0, tensor.nb[::-1]))
 
     @property
-    def compute_bytes(self) -> int:
-        """The size of the compute buffer, which holds the outputs but not the inputs."""
-        return self._ggml.gallocr_get_buffer_size(self._allocator, 0)
-
-    @property
     def ops(self) -> set[str]:
         """The names of the graph's ops, such as "MUL_MAT". For UNARY and GLU it is the function's, such as "RELU"."""
         nodes = (self._ggml.graph_node(self._graph, each) for each in range(self._ggml.graph_n_nodes(self._graph)))

@@ -68,9 +68,6 @@ class BlockFormat:
     def groups(self) -> int:
         return self.size // self.group
 
-    def bytes_of(self, elements: int) -> int:
-        return elements // self.size * self.nbytes
-
 
 def _integers(*fields: Bits, zero: int = 0) -> Integers:
     return Integers(fields, zero)

@@ -15,7 +15,7 @@ from foldwise.compiler.ir import Array, DType, TensorType
 from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml.leaves import constant, row_size, shape_of
 from foldwise.frontends.ggml.tensor import Tensor
-from foldwise.frontends.ggml.types import TYPES
+from foldwise.frontends.ggml.types import ALL_TYPES, TYPES, is_quantised
 
 if TYPE_CHECKING:
     from foldwise.frontends.ggml.gguf_header import Header, Stored
@@ -117,12 +117,12 @@ def _require_key(part: "Header", key: str, needed: int, reason: str) -> None:
 
 
 def _tensor(name: str, stored: "Stored") -> Tensor:
-    if stored.type not in (*TYPES, *FORMATS):
+    if stored.type not in ALL_TYPES:
         raise UnsupportedError(
-            f"tensor {name!r} has type {stored.type}, but the supported types are {', '.join([*TYPES, *FORMATS])}",
+            f"tensor {name!r} has type {stored.type}, but the supported types are {', '.join(ALL_TYPES)}",
             location=str(stored.path),
         )
-    if stored.type in FORMATS:
+    if is_quantised(stored.type):
         layout = TensorType(DType.u8, shape_of((row_size(stored.type, stored.ne[0]), *stored.ne[1:])))
     else:
         layout = TensorType(DType[stored.type], shape_of(stored.ne))

@@ -6,10 +6,10 @@ from foldwise.compiler import ops
 from foldwise.compiler.ir import Node
 from foldwise.compiler.nn import indexing
 from foldwise.compiler.nn.attention import grouped_matmul
-from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml.operands import at_least, divides, floats, has_rank, integers, like, require, with_rank
 from foldwise.frontends.ggml.operation import operation
 from foldwise.frontends.ggml.tensor import Tensor
+from foldwise.frontends.ggml.types import is_quantised
 
 
 @operation
@@ -51,7 +51,7 @@ def mul_mat_id(experts: Tensor, b: Tensor, ids: Tensor) -> Tensor:
     require(b.ne[1] > 0 and slots % b.ne[1] == 0, "slots of b (ne[1]) that divide those of ids (ne[0])", b=b, ids=ids)
     weights, x, chosen = with_rank(floats(experts), 3), with_rank(floats(b), 3), with_rank(integers(ids), 2)
     rounds = slots // b.ne[1]
-    if slots * tokens <= count or experts.type in FORMATS:
+    if slots * tokens <= count or is_quantised(experts.type):
         # So few are chosen that the others are best left unread. Quantised ones are read where they lie.
         each_slot = ops.split_axis(ops.tile(x, (1, rounds, 1)), -1, 1, depth)
         product = ops.matmul(each_slot, ops.matrix_transpose(ops.take(weights, chosen, 0)))

@@ -5,6 +5,7 @@ from foldwise.compiler.ir import DType
 from foldwise.compiler.ops.blocks import FORMATS
 
 TYPES = ("f32", "f16", "bf16", "f64", "i8", "i16", "i32", "i64")
+ALL_TYPES = (*TYPES, *FORMATS)
 
 
 def is_quantised(type: object) -> bool:
@@ -15,7 +16,7 @@ def dtype_of(type: str) -> DType:
     if is_quantised(type):
         raise UnsupportedError(f"only a constant or an input can have the quantised type {type!r}")
     if type not in TYPES:
-        raise UnsupportedError(f"the type {type!r} is not supported; the types are {', '.join([*TYPES, *FORMATS])}")
+        raise UnsupportedError(f"the type {type!r} is not supported; the types are {', '.join(ALL_TYPES)}")
     return DType[type]
 
 
