@@ -90,7 +90,8 @@ class Records:
                     file.seek(-1, os.SEEK_END)
                     if file.read(1) != b"\n":  # a writer died in the middle of a line
                         lines = b"\n" + lines
-                file.write(lines)
+                while lines:  # a disk that fills takes a part, and fails only the next write
+                    lines = lines[file.write(lines) :]
         except OSError as error:
             raise Error(f"cannot write the records: {error.strerror or error}", location=str(self.path)) from None
 

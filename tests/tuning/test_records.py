@@ -1,6 +1,7 @@
 """The records file, and how `compile` uses it."""
 
 import json
+import resource
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -114,6 +115,17 @@ def test_writers_at_once_lose_nothing(choice, path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda record: Records(path).append([record]), records))
     assert sorted(Records(path).read(choice.settings), key=lambda record: int(record.kernel)) == records
+
+
+def test_a_record_that_is_cut_short_is_an_error(choice, path):
+    Records(path).append([])  # so that no import writes its bytecode under the limit
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(fw.Error, match="cannot write the records"):
+            Records(path).append([choice])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_file_of_version_1_opens():
