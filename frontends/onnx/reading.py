@@ -1,5 +1,6 @@
 """Reading ONNX's messages: models, tensors with their external data, element types and attributes."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,6 +51,11 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> StoredModel:
     with located(name):
         if not model.graph.output or not model.opset_import:
             raise FormatError("this is not a whole ONNX model: it needs a graph with outputs, and an opset")
+        if model.ir_version > onnx.IR_VERSION:  # the parser skips fields that it does not know, whatever they mean
+            raise UnsupportedError(
+                f"IR version {model.ir_version} is not supported; the newest is {onnx.IR_VERSION}",
+                hint="export the model for an older IR version",
+            )
         graph = GraphProto(node=model.graph.node, input=model.graph.input, output=model.graph.output)
         functions = list(ModelProto(functions=model.functions).functions)
         weights = read_initializers(model.graph, folder)
@@ -95,9 +101,10 @@ def read_initializers(graph: GraphProto, folder: Path | None) -> dict[str, Node]
 
 def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
     """A read-only array, which `ops.constant` need not copy."""
-    read_dtype(tensor.data_type, f"tensor {tensor.name!r}")
+    dtype = read_dtype(tensor.data_type, f"tensor {tensor.name!r}")
     if tensor.data_location == TensorProto.EXTERNAL:
         _check_external_file(tensor, folder)
+        tensor = _with_length(tensor, dtype)
     try:
         array: Array = onnx.numpy_helper.to_array(tensor, str(folder))
     except (OSError, ValueError, TypeError, OverflowError, onnx.checker.ValidationError) as error:
@@ -120,6 +127,17 @@ def _check_external_file(tensor: TensorProto, folder: Path | None) -> None:
         )
     if not os.path.isfile(folder / file):
         raise FormatError(f"{kept}, but {folder} has no such file", hint="keep the model and its data files together")
+
+
+def _with_length(tensor: TensorProto, dtype: DType) -> TensorProto:
+    """An external tensor's length is optional. Without one, `onnx` would read on into the tensors that follow it."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    if entries.get("length", "0") != "0":  # ONNX Runtime takes 0 for none
+        return tensor
+    sized = TensorProto()
+    sized.CopyFrom(tensor)
+    sized.external_data.add(key="length", value=str(math.prod(tensor.dims) * dtype.itemsize))
+    return sized
 
 
 def read_attribute(attribute: AttributeProto, folder: Path | None) -> Any:

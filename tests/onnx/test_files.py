@@ -65,6 +65,21 @@ def test_external_data_is_found_beside_the_model_from_any_folder(folder, monkeyp
     assert_is_linear(fw.compile("model/net.onnx", "reference"))
 
 
+@pytest.mark.parametrize("length", [{}, {"length": 0}])
+def test_external_data_needs_no_length(folder, length):
+    (folder / "w.bin").write_bytes(bytes(16) + WEIGHTS.tobytes() + bytes(64))
+    assert_is_linear(fw.compile(with_external_data(folder, location="w.bin", offset=16, **length), "reference"))
+
+
+def test_a_later_ir_version_is_refused():
+    proto = linear()
+    proto.ir_version = onnx.IR_VERSION
+    assert_is_linear(compiled(proto))
+    proto.ir_version += 1
+    with pytest.raises(fw.UnsupportedError, match=f"IR version {proto.ir_version} is not supported"):
+        compiled(proto)
+
+
 def test_external_data_of_constant_nodes(folder):
     proto = parse("g (float[N,3] x) => (y) { y = MatMul(x, w) }")
     proto.graph.node.insert(
