@@ -7,6 +7,7 @@ import numpy as np
 
 from foldwise.compiler.errors import ArgumentError, ShapeError
 from foldwise.compiler.ir import Array, DType, Signature, TensorType
+from foldwise.compiler.runtime import dlpack
 from foldwise.compiler.runtime.cuda.arrays import DeviceArray, borrow, is_on_gpu
 
 
@@ -34,7 +35,7 @@ def _as_array(name: str, value: Any) -> Array | DeviceArray:
     try:
         if is_on_gpu(value):
             return borrow(name, value)
-        return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
+        return dlpack.on_host(value) if hasattr(value, "__dlpack__") else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"input {name!r} cannot be read as an array: {error}") from None
 

@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tvm_ffi
+from ml_dtypes import bfloat16
 
 import foldwise as fw
 from foldwise.compiler import ops
+from foldwise.compiler.runtime import dlpack
 from foldwise.frontends import ggml
 from tests.support import random
 
@@ -67,6 +70,15 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_of_an_array(model, form):
     np.testing.assert_array_equal(model(FORMS[form]), model(X))
+
+
+def test_a_dlpack_tensor_of_bf16_which_numpy_does_not_read(model):
+    values = np.asfortranarray(X.astype(bfloat16))
+    capsule = values.view(np.uint16).__dlpack__()
+    dlpack.described_by(capsule).type_code = dlpack.TYPE_CODE_OF[values.dtype]
+    tensor = tvm_ffi.from_dlpack(capsule)
+    np.testing.assert_array_equal(model(tensor), model(values))
+    assert tensor.dtype == "bfloat16"
 
 
 def test_outputs_are_the_callers_own(model):

@@ -1,6 +1,5 @@
 """Tensors in GPU memory, which come from and go to other libraries by DLPack, with no copy."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,37 +9,11 @@ import numpy as np
 
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir import Array, DType, Shape
+from foldwise.compiler.runtime import dlpack
 from foldwise.compiler.runtime.cuda.driver import DEVICE_NUMBER, STREAM, device
 from foldwise.compiler.runtime.cuda.memory import Loan, Memory, download, upload
 
 _DL_CUDA, _DL_CUDA_MANAGED = 2, 13
-_DL_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
-_DL_TYPES = {(_DL_TYPE_CODES[each.value.rstrip("0123456789")], 8 * each.itemsize): each for each in DType}
-_DL_TYPE_CODE_OF = {dtype.numpy: code for (code, _), dtype in _DL_TYPES.items()}
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("type_code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-def described_by(capsule: object) -> _DLTensor:
-    """The tensor inside a DLPack capsule, which stays the capsule's to free."""
-    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,9 +69,9 @@ class DeviceArray:
             self.owner.other_streams.add(stream)
         # NumPy makes the capsule and its deleter, for an array that it never reads.
         capsule = np.asarray(_Unreadable(self)).__dlpack__()
-        tensor = described_by(capsule)
+        tensor = dlpack.described_by(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        tensor.type_code = _DL_TYPE_CODE_OF[self.dtype]
+        tensor.type_code = dlpack.TYPE_CODE_OF[self.dtype]
         return capsule
 
     def __repr__(self) -> str:
@@ -131,9 +104,9 @@ def borrow(name: str, value: Any) -> DeviceArray:
             hint="choose the GPU with CUDA_VISIBLE_DEVICES",
         )
     capsule = value.__dlpack__(stream=STREAM)
-    tensor = described_by(capsule)
-    dtype = _DL_TYPES.get((tensor.type_code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
+    tensor = dlpack.described_by(capsule)
+    dtype = tensor.dtype
+    if dtype is None:
         raise ArgumentError(f"input {name!r} holds {getattr(value, 'dtype', 'unknown')} values, which no model takes")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
