@@ -4,11 +4,10 @@ from foldwise.checks import check_choice, check_count, check_text
 from foldwise.compiler.errors import ArgumentError, UnsupportedError
 from foldwise.compiler.files import as_path
 from foldwise.compiler.runtime.threads import MOST_THREADS, usable_cores
+from foldwise.precisions import PRECISIONS
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.cpu import CpuBackend
 from foldwise.schedules.tuning.records import Records, RecordsPath, processor_name
-
-PRECISIONS = ("f32", "exact", "bf16", "f16")
 
 
 def backend_for(target: str, threads: int | None, precision: str, records: RecordsPath = None) -> Backend | None:

@@ -178,6 +178,7 @@ class _Reader:
             case "constant", [("name", str(name))]:
                 return Constant(self.weights[name], name) if name in self.weights else MissingWeight(name, declared)
             case "constant", [("values", values)] if _fits(values, tuple[_element_type(declared.dtype), ...]):  # type: ignore[misc]
+                values = list(map(float, values)) if declared.dtype.is_float else values  # bf16 takes no huge integer
                 with np.errstate(over="ignore"):
                     return Constant(np.array(values, declared.dtype.numpy).reshape(declared.shape))
             case "input" | "state" | "constant", _:

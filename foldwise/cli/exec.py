@@ -8,13 +8,14 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from foldwise.compiler.errors import ArgumentError
 from foldwise.plugin.launching import run_program
 from foldwise.plugin.options import COMPUTED, LOADED, Options
+from foldwise.precisions import PRECISIONS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     option = parser.add_argument
     option("--target", default="cpu", help="cpu, or a model of one (cpu:haswell)")
     option("--threads", type=int, help="default: as many as the program asks ggml for")
-    option("--precision", choices=("f32", "exact", "bf16", "f16"), default="f32")
+    option("--precision", choices=PRECISIONS, default="f32")
     option("--records", type=os.path.abspath, metavar="FILE", help="tuning records. Default: those in the cache")
     option("--save-graphs", type=os.path.abspath, metavar="FOLDER", help="write each graph there, as IR text")
     option("program", nargs=REMAINDER, metavar="-- PROGRAM ARGUMENTS")

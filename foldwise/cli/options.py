@@ -13,8 +13,8 @@ from foldwise.compiler.errors import ArgumentError, Error, FormatError
 from foldwise.compiler.files import read_arrays
 from foldwise.compiler.ir import Array
 from foldwise.compiler.runtime.model import Model
+from foldwise.precisions import PRECISIONS
 from foldwise.sources import Source, is_artifact
-from foldwise.targets import PRECISIONS
 
 
 class _Default(str):

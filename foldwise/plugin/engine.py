@@ -1,8 +1,10 @@
 """From a graph that arrives to a plan that has run."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from foldwise.compiler import text
 from foldwise.compiler.cache import digest
@@ -21,7 +23,9 @@ from foldwise.plugin.weights import Weights
 from foldwise.schedules.cpu import CpuBackend
 from foldwise.targets import backend_for
 
-_MOST_PLANS = 16
+# A graph that shares its nodes with another backend arrives in many small parts, all of which should keep their plans.
+_MOST_PLANNED_STEPS = 20_000
+_MOST_KNOWN_GRAPHS = 1024
 
 
 class Engine:
@@ -38,8 +42,6 @@ class Engine:
         trace = Reader(self.library).read_graph(graph)
         if self._options.graphs and trace.steps:
             self._save(trace, Path(self._options.graphs))
-        for buffer in {trace.roots[step.result.memory].buffer for step in trace.steps}:
-            self.weights.forget(buffer)
         # A program that gives each tensor memory of its own may read any of them.
         lasting = {buffer for buffer in {root.buffer for root in trace.roots} if not self.library.is_scratch(buffer)}
         results = {memory for memory, root in enumerate(trace.roots) if root.is_made_here and root.buffer in lasting}
@@ -68,6 +70,13 @@ class Engine:
             text.save(graph_of(trace, lambda root: not root.is_weight), folder / f"graph{len(self._saved)}.fwir")
 
 
+class _Ready(NamedTuple):
+    plan: Plan
+    bases: Array
+    changed_weights: Sequence[int]
+    """The buffers of weights that it writes to."""
+
+
 class Stream:
     """One of ggml's backends. It runs a graph at a time."""
 
@@ -75,29 +84,30 @@ class Stream:
         self.threads: int | None = None
         self._engine, self._version = engine, engine.weights.version
         self._plans: dict[object, Plan] = {}
-        self._last: tuple[tuple[int, int | None], Plan, Array] | None = None
+        self._known: dict[tuple[int, int | None], _Ready] = {}
+        self._planned_steps = 0
         self._arena = allocate(0)
 
     def compute(self, graph: int) -> None:
         """While a program reuses a graph, as llama.cpp does from token to token, we do not even read it."""
-        uid = self._engine.library.uid(graph)
-        if not (uid and self._last and self._last[0] == (uid, self.threads) and self._is_current):
-            self._last = (uid, self.threads), *self._prepare(self._engine.outline(graph))
-        _, plan, bases = self._last
-        plan.table.run(bases.ctypes.data)
+        uid, weights = self._engine.library.uid(graph), self._engine.weights
+        if self._version != weights.version or self._planned_steps > _MOST_PLANNED_STEPS:
+            self._plans, self._known, self._planned_steps, self._version = {}, {}, 0, weights.version
+        ready = self._known.get((uid, self.threads)) or self._prepare(self._engine.outline(graph))
+        if uid:
+            self._known[uid, self.threads] = ready
+        ready.plan.table.run(ready.bases.ctypes.data)
+        for buffer in ready.changed_weights:
+            weights.forget(buffer)
 
-    @property
-    def _is_current(self) -> bool:
-        return self._version == self._engine.weights.version
-
-    def _prepare(self, outline: Outline) -> tuple[Plan, Array]:
-        if not self._is_current:
-            self._plans, self._last, self._version = {}, None, self._engine.weights.version
-        key = outline.key, self.threads
-        plan = self._plans.pop(key) if key in self._plans else self._engine.plan(outline, self.threads)
-        self._plans[key] = plan
-        if len(self._plans) > _MOST_PLANS:
-            del self._plans[next(iter(self._plans))]
+    def _prepare(self, outline: Outline) -> _Ready:
+        if (plan := self._plans.get(key := (outline.key, self.threads))) is None:
+            plan = self._plans[key] = self._engine.plan(outline, self.threads)
+            self._planned_steps += len(outline.steps) + 1
         if plan.arena_bytes > self._arena.size:
-            self._arena = allocate(plan.arena_bytes)
-        return plan, plan.bases(self._arena, outline.variables)
+            self._arena, self._known = allocate(plan.arena_bytes), {}
+        if len(self._known) > _MOST_KNOWN_GRAPHS:
+            self._known = {}
+        written = {outline.roots[step.result.memory].buffer for step in outline.steps}
+        changed = [buffer for buffer in written if self._engine.library.holds_weights(buffer)]
+        return _Ready(plan, plan.bases(self._arena, outline.variables), changed)

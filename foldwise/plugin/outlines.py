@@ -31,6 +31,7 @@ class Outline:
         self.masks: list[Mask] = []
         self.variables: list[int] = []
         if widens_attention:
+            self.steps = self._live_steps()  # a mask is widened only for attention that runs
             self._widen_attention()
         self.steps = [self._with_variable_offset(self._with_spare_rows(step)) for step in self._live_steps()]
 
@@ -38,7 +39,7 @@ class Outline:
     def key(self) -> Hashable:
         """Outlines with equal keys can share a plan."""
         homes = [(root.address, root.buffer, root.is_weight, root.is_made_here) for root in self.roots]
-        return *self.steps, *self.masks, *homes, frozenset(self.results)
+        return tuple(self.steps), tuple(self.masks), tuple(homes), frozenset(self.results)
 
     def _variable(self, value: int) -> int:
         self.variables.append(value)

@@ -94,7 +94,8 @@ def _pitches(segment: Segment, count: int) -> Mapping[int, int] | None:
             is_read = any(each.memory == step.result.memory for other in segment.steps for each in other.reads)
             axes = None if is_read or segment.memories[step.result.memory].role != "state" else (1, 0)
         elif pitches.get(step.result.memory) == 0:
-            axes = (None,) * len(step.sources)
+            is_repeatable = segment.memories[step.result.memory].role != "state"  # each chunk runs this step again
+            axes = (None,) * len(step.sources) if is_repeatable else None
         else:
             axis = max(range(4), key=step.result.nb.__getitem__)
             axes = _source_axes(step, axis, count)

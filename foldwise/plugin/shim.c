@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <locale.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +18,11 @@ static int start_python(void) {
     }
     char *locale = strdup(setlocale(LC_CTYPE, NULL));
     CALL(void, Py_SetProgramName, void *)(CALL(void *, Py_DecodeLocale, const char *, size_t *)(executable, NULL));
-    CALL(void, Py_InitializeEx, int)(0); /* the signals stay the program's */
+    struct sigaction interrupt;
+    sigaction(SIGINT, NULL, &interrupt);
+    CALL(void, Py_InitializeEx, int)(0);
+    CALL(void *, PyImport_ImportModule, const char *)("signal"); /* its first import takes Ctrl-C from the program */
+    sigaction(SIGINT, &interrupt, NULL);
     CALL(void *, PyEval_SaveThread, void)(); /* ggml may call from any thread */
     setlocale(LC_CTYPE, locale);
     free(locale);

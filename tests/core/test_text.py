@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import foldwise as fw
+from foldwise.compiler import text
 
 VERSION_1 = """foldwise-ir 1
 input "x" = %0 : f32[1,1,1,2,2]
@@ -46,3 +47,9 @@ def test_faults_are_named(old, new, message, tmp_path):
     (tmp_path / "model.fwir").write_text(VERSION_1.replace(old, new))
     with pytest.raises(fw.FormatError, match=message):
         fw.compile(tmp_path / "model.fwir")
+
+
+def test_a_huge_whole_number_is_a_float_of_any_type():
+    for dtype in ("bf16", "f32"):
+        source = f'foldwise-ir 1\noutput "y" = %0 : {dtype}[1]\n%0 = constant {{values=({2**70},)}} : {dtype}[1]'
+        assert float(fw.compile(text.parse(source), "reference")()[0]) == 2.0**70

@@ -140,3 +140,25 @@ def test_weights_are_packed_again_once_ggml_changes_their_buffer(catalogue, slot
     signature(buffer[slot])(*given)
     assert calls == [given]
     np.testing.assert_array_equal(product(), 2 * first)
+
+
+def test_attention_that_nothing_reads_gets_no_wide_mask():
+    """As in the last layer of a batch that wants no logits. The mask would be written, but have no room."""
+    t = Tracer()
+    x, cache = t.leaf(random(4, HEAD)), t.leaf(np.zeros((CELLS, HEAD), np.float16))
+    t.op("SET_ROWS", (HEAD, 4), x, t.leaf(np.arange(4)), into=cache)
+    keys, mask = view(cache, (HEAD, 4), (2, 2 * HEAD)), t.leaf(np.zeros((4, 4), np.float16))
+    t.op("FLASH_ATTN_EXT", (HEAD, 1, 4), x, keys, keys, mask, params=[0.25])
+    assert not t.outline().masks
+
+
+def test_a_write_in_place_that_all_rows_share_happens_once(catalogue):
+    t, buffer = Tracer(), new_buffer()
+    gain = t.op("RELU", (8,), t.leaf(np.ones(8, np.float32)))
+    table = t.op("SQR", (8, 6), t.leaf(random(6, 8), buffer))
+    x = t.op("GET_ROWS", (8, 8), table, t.leaf(np.arange(8, dtype=np.int32) % 6))
+    t.op("SCALE", (8,), gain, params=[2.0, 0.0], into=gain)
+    found = t.result(t.op("MUL", (8, 8), x, gain))
+    (expected,) = t.expected()
+    t.run(catalogue, Weights())
+    np.testing.assert_allclose(found, expected, rtol=1e-6)

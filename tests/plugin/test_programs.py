@@ -54,7 +54,21 @@ def test_llama_runs_its_whole_graph_on_foldwise(flash_attention):
     done = execute(*command)
     assert done.stdout == subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
     assert "Thursday, Friday" in done.stdout and "foldwise:" not in done.stderr
-    assert re.search(r"graph splits = 1\b", done.stderr) and "using device FOLDWISE" in done.stderr
+    assert re.search(r"splits = 1\b", done.stderr) and "using device FOLDWISE" in done.stderr
+
+
+@pytest.mark.external
+def test_a_graph_may_be_split_with_the_cpu_backend():
+    """Writes to a quantised cache are ggml's."""
+    done = execute(*completion("-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on", "--no-warmup"))
+    assert "Thursday, Friday" in done.stdout and "foldwise:" not in done.stderr
+
+
+@pytest.mark.external
+def test_ctrl_c_stays_the_programs():
+    bench = peer(programs.llama, "llama-bench"), "-m", peer(program_files.smollm2, "q8_0"), "-p", 0
+    done = execute("timeout", "--preserve-status", "--signal", "INT", 6, *bench, "-n", 64, "-r", 10_000)
+    assert done.returncode == 130 and "Traceback" not in done.stderr
 
 
 @pytest.mark.external

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from foldwise.compiler.errors import UnsupportedError
-from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml import (
     activations,
     arithmetic,
@@ -23,6 +22,7 @@ from foldwise.frontends.ggml import (
 from foldwise.frontends.ggml.cgraph.call import Call
 from foldwise.frontends.ggml.operands import ne_of
 from foldwise.frontends.ggml.tensor import Tensor
+from foldwise.frontends.ggml.types import is_quantised
 
 Entry = Callable[[Call], Tensor]
 
@@ -63,7 +63,7 @@ def _product(function: Callable[..., Tensor], sources: int) -> Entry:
     def entry(call: Call) -> Tensor:
         # We always sum in f32, and a hint that the weights are a Hadamard matrix still comes with that matrix.
         call.ignore(0, 1)
-        if call.params("i", 3)[0] not in _PRECISIONS_THAT_ALLOW_INT8 and call[0].type in FORMATS:
+        if call.params("i", 3)[0] not in _PRECISIONS_THAT_ALLOW_INT8 and is_quantised(call[0].type):
             raise UnsupportedError(f"{call.op} forbids 8-bit activations, which products with {call[0].type} may use")
         return _plain(function, sources)(call)
 

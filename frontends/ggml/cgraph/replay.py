@@ -4,18 +4,17 @@ from collections.abc import Iterable, Mapping
 
 from foldwise.compiler import ops
 from foldwise.compiler.ir import DType, Graph, Node, TensorType
-from foldwise.compiler.ops.blocks import FORMATS
 from foldwise.frontends.ggml import indexing, leaves, views
 from foldwise.frontends.ggml.cgraph.call import Call
 from foldwise.frontends.ggml.cgraph.calls import values_of
 from foldwise.frontends.ggml.cgraph.steps import Step, Window
 from foldwise.frontends.ggml.tensor import Tensor, persistent, quantised, state_updates
-from foldwise.frontends.ggml.types import dtype_of
+from foldwise.frontends.ggml.types import dtype_of, is_quantised
 
 
 def stored_type(type: str, nbytes: int) -> TensorType:
     """Of a flat memory."""
-    dtype = DType.u8 if type in FORMATS else dtype_of(type)
+    dtype = DType.u8 if is_quantised(type) else dtype_of(type)
     return TensorType(dtype, (nbytes // dtype.itemsize,))
 
 
@@ -26,7 +25,7 @@ class Replay:
 
     def add_leaf(self, memory: int, node: Node, type: str, name: str = "") -> None:
         """`node` is what the memory holds at first: its elements or, for a quantised type, its bytes."""
-        tensor = quantised(node, type, name) if type in FORMATS else Tensor(node, name)
+        tensor = quantised(node, type, name) if is_quantised(type) else Tensor(node, name)
         self._memories[memory] = persistent(tensor) if node.op.keyword == "state" else tensor
         self._leaves.append(node)
 
