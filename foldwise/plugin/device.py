@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
-from foldwise.frontends.ggml.cgraph.library import Library, loaded_library
+from foldwise.frontends.ggml.cgraph.library import Library, RawTensor, loaded_library
 from foldwise.plugin.callbacks import callback, keep, reporting_errors
 from foldwise.plugin.engine import Engine, Stream
 from foldwise.plugin.options import COMPUTED, LOADED, Options
@@ -51,6 +51,7 @@ class _Device:
     def __init__(self, library: Library, options: Options) -> None:
         self._library, self._options = library, options
         self._engine = Engine(library, options)
+        self._support = Support(library)
         self._streams: dict[int, Stream] = {}
         self._has_computed = False
         self._name, self._description = _text(NAME), _text(f"Foldwise on {self._engine.target}")
@@ -73,7 +74,6 @@ class _Device:
         )
         host_buffers = library.function("backend_cpu_buffer_type", c_void_p)
         is_host = library.function("backend_buft_is_host", c_bool, c_void_p)
-        support = Support(library)
         self._device = _table(
             17,
             {
@@ -84,7 +84,7 @@ class _Device:
                 4: callback(None, c_void_p, POINTER(_Properties))(self._get_properties),
                 5: callback(c_void_p, c_void_p, c_char_p)(self._new_backend),
                 6: callback(c_void_p, c_void_p)(lambda _: host_buffers()),
-                9: callback(c_bool, c_void_p, c_void_p)(lambda _, tensor: support.covers(tensor)),
+                9: callback(c_bool, c_void_p, c_void_p)(self._supports),
                 10: callback(c_bool, c_void_p, c_void_p)(lambda _, buffer_type: is_host(buffer_type)),
                 15: self.registry,
             },
@@ -105,6 +105,13 @@ class _Device:
         backend = _table(functions + 3, slots | {functions + 1: device})
         self._streams[backend] = Stream(self._engine)
         return backend
+
+    def _supports(self, _: int, node: int) -> bool:
+        if self._support.covers(node):
+            return True
+        if target := RawTensor.from_address(node).view_src:  # another backend is about to write there
+            self._engine.weights.forget(RawTensor.from_address(target).buffer)
+        return False
 
     def _set_threads(self, backend: int, threads: int) -> None:
         self._streams[backend].threads = threads

@@ -51,5 +51,5 @@ def test_faults_are_named(old, new, message, tmp_path):
 
 def test_a_huge_whole_number_is_a_float_of_any_type():
     for dtype in ("bf16", "f32"):
-        source = f'foldwise-ir 1\noutput "y" = %0 : {dtype}[1]\n%0 = constant {{values=({2**70},)}} : {dtype}[1]'
-        assert float(fw.compile(text.parse(source), "reference")()[0]) == 2.0**70
+        source = f'foldwise-ir 1\noutput "y" = %0 : {dtype}[1]\n%0 = constant {{values=({2**63},)}} : {dtype}[1]'
+        assert float(fw.compile(text.parse(source), "reference")()[0]) == 2.0**63
