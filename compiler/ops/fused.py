@@ -45,7 +45,8 @@ class Conv(Op):
         if (x.rank, weights.rank) != (3, 3):
             raise ShapeError(f"conv needs operands of rank 3, but found {x} and {weights}")
         (batch, pixels, channels), (groups, depth, outputs) = x.shape, weights.shape
-        if pixels != math.prod(self.image) or channels * math.prod(self.kernel) != groups * depth or channels % groups:
+        fits_weights = groups and channels * math.prod(self.kernel) == groups * depth and channels % groups == 0
+        if pixels != math.prod(self.image) or not fits_weights:
             raise ShapeError(f"{x} and {weights} do not fit an image of {self.image} and a kernel of {self.kernel}")
         return TensorType(
             product_dtype(x.dtype, weights.dtype), (batch, math.prod(self.output_image), groups * outputs)

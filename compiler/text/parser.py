@@ -106,7 +106,7 @@ def _reading(place: str) -> Iterator[None]:
         yield
     except Error as error:
         raise FormatError(error.message, hint=error.hint, location=place) from None
-    except (ValueError, SyntaxError, OverflowError, RecursionError, MemoryError) as error:
+    except (ValueError, SyntaxError, ArithmeticError, RecursionError, MemoryError) as error:
         raise FormatError(f"cannot read a value: {str(error).partition(' (')[0]}", location=place) from None
 
 

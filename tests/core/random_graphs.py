@@ -222,7 +222,7 @@ class Generator:
     def add_conv(self, x):
         if not 3 <= x.rank <= 6:
             return None
-        windows, groups = [self.window(length) for length in x.shape[2:]], self.pick([1, x.shape[1]])
+        windows, groups = [self.window(length) for length in x.shape[2:]], self.pick([1, x.shape[1] or 1])
         shape = (groups * self.pick(self.sizes), x.shape[1] // groups, *(window.size for window in windows))
         return convolution.conv(x, self.leaf(shape, bound=1), windows, groups)
 

@@ -53,3 +53,10 @@ def test_a_huge_whole_number_is_a_float_of_any_type():
     for dtype in ("bf16", "f32"):
         source = f'foldwise-ir 1\noutput "y" = %0 : {dtype}[1]\n%0 = constant {{values=({2**63},)}} : {dtype}[1]'
         assert float(fw.compile(text.parse(source), "reference")()[0]) == 2.0**63
+
+
+def test_a_conv_of_no_groups_is_refused():
+    image = "image=(4,), kernel=(1,), strides=(1,), dilations=(1,), padding=((0,0),)"
+    lines = ['%0 = input {name="x"} : f32[1,4,0]', '%1 = input {name="w"} : f32[0,1,1]']
+    with pytest.raises(fw.FormatError, match="do not fit"):
+        text.parse("\n".join(["foldwise-ir 1", *lines, f"%2 = conv(%0, %1) {{{image}}} : f32[1,4,0]"]))
