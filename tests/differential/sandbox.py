@@ -1,5 +1,6 @@
 """Calls functions in a child process, so that a crash, a hang or a huge allocation is only a failure."""
 
+import faulthandler
 import multiprocessing
 import os
 import resource
@@ -37,6 +38,8 @@ class Sandbox:
             other_end.close()
         self._pipe.send((function, arguments))
         if not self._pipe.poll(_SECONDS_OF_WAITING):
+            os.kill(self._child.pid, signal.SIGUSR1)
+            self._child.join(1)
             self.close()
             raise Failure("hang")
         try:
@@ -66,6 +69,7 @@ class Sandbox:
 
 def _serve(pipe, cpu_seconds, spare_bytes):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.register(signal.SIGUSR1)  # shows where each thread is waiting
     while True:
         try:
             function, arguments = pipe.recv()
