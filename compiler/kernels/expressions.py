@@ -32,6 +32,9 @@ class Expr:
     @cached_property
     def loops(self) -> frozenset[Loop]:
         """The loops that the value depends on."""
+        # No subclass may have its own: before Python 3.12 each has a lock, and two would deadlock two threads.
+        if isinstance(self, Reduction):
+            return self.args[0].loops.difference(self.over)
         own = self.index.loops if isinstance(self, Indexed) else ()
         return frozenset(own).union(*(arg.loops for arg in self.args))
 
@@ -113,10 +116,6 @@ class Reduction(Expr):
 
     function: str
     over: tuple[Loop, ...]
-
-    @cached_property
-    def loops(self) -> frozenset[Loop]:
-        return self.args[0].loops.difference(self.over)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
