@@ -2,11 +2,16 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import foldwise as fw
+from foldwise.building import build
 from foldwise.frontends import ggml
+from foldwise.schedules.cpu import CpuBackend
 from foldwise.schedules.cpu.machine import INSTRUCTION_SETS
+from foldwise.sources import resolve_graph
+from tests.quantised.blocks import weights
 from tests.support import nmse, random
 
 FMA = r"vfmadd|fmla"
@@ -45,3 +50,25 @@ def test_each_instruction_set_runs_or_is_refused(isa):
         return
     image = random(1, 64, 32, 32)
     assert nmse(fw.compile(layers(), f"cpu:{isa.name}")(image), fw.compile(layers(), "reference")(image)) < 1e-9
+
+
+def decoder_layer():
+    x, cache = ggml.input("x", (256, 5)), ggml.input("cache", (32, 256, 2), "f16")
+    for type in ("q8_0", "q4_k", "iq4_nl"):
+        x = ggml.rms_norm(ggml.mul_mat(ggml.constant(weights(type, (256, 256)), type), x), 1e-5)
+    queries = ggml.permute(ggml.reshape(ggml.sin(x), (32, 8, 5)), 0, 2, 1)
+    return ggml.flash_attn_ext(queries, cache, cache, ggml.input("mask", (256, 5), "f16"), 0.1)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+def test_a_quantised_decoder_compiles_for_each_instruction_set(isa):
+    schedules = {kernel.schedule.split()[0] for kernel in compiled_for(decoder_layer(), isa).kernels}
+    assert {"streamed", "int8" if isa.architecture == "x86_64" else "tiled"} <= schedules
+    if isa.runs_here:
+        arrays = random(5, 256), random(2, 256, 32), np.zeros((5, 256))
+        got, expected = (fw.compile(decoder_layer(), target)(*arrays) for target in (f"cpu:{isa.name}", "reference"))
+        assert nmse(got, expected) < 1e-3  # three roundings to int8
+
+
+def compiled_for(tensor, isa):
+    return build(resolve_graph(tensor, None), CpuBackend(isa.name, 2, "f32"))
