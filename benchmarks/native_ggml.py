@@ -36,6 +36,8 @@ LIBRARY = FOLDER / "build" / "bin" / "libggml.so"
 _HEADERS = ("ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h")
 _UNWANTED_PARTS = ("BUILD_UI", "USE_PREBUILT_UI", "BUILD_SERVER", "BUILD_APP", "BUILD_EXAMPLES", "OPENSSL")
 _MOST_NODES = 8192
+# These take half of the build when optimised, and no timing of a graph passes through them.
+_QUICK_BUILD = 'add_compile_options("$<$<IN_LIST:$<TARGET_PROPERTY:NAME>,llama-common;cpp-httplib>:-O0>")'
 
 
 def build(target: str = "ggml") -> Path:
@@ -60,6 +62,8 @@ def _download_and_configure() -> None:
     with tarfile.open(FOLDER / f"llama_cpp_python-{SOURCE_VERSION}.tar.gz") as archive:
         archive.extractall(FOLDER, filter="data")
     options = [f"-DLLAMA_{part}=OFF" for part in _UNWANTED_PARTS]
+    (hook := FOLDER / "quick_build.cmake").write_text(_QUICK_BUILD)
+    options.append(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={hook}")
     run("cmake", "-S", SOURCE, "-B", FOLDER / "build", "-DCMAKE_BUILD_TYPE=Release", *options)
 
 

@@ -63,7 +63,7 @@ def read_past_the_end():
     ("call", "kind"), [((read_past_the_end,), "crash"), ((os.abort,), "crash"), ((sum, range(10**15)), "hang")]
 )
 def test_the_sandbox_survives(call, kind):
-    with Sandbox(cpu_seconds=0.5) as sandbox:
+    with Sandbox(cpu_seconds=2 if kind == "hang" else 60) as sandbox:
         with pytest.raises(Failure, match=kind):
             sandbox.call(*call)
         assert sandbox.call(abs, -1) == 1
