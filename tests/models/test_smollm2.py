@@ -15,7 +15,7 @@ pytestmark = pytest.mark.external
 
 @pytest.fixture
 def model():
-    pytest.importorskip("tokenizers", "1")
+    pytest.importorskip("tokenizers")
     try:
         programs.llama("llama-completion")
         return program_files.smollm2("q8_0")
