@@ -45,7 +45,7 @@ def test_its_tokens_are_those_of_the_published_tokenizer(model):
     from examples import smollm2
 
     text = "<|im_start|>user\nIt's  1234 naïve\tcafés, 你好 🙂!\n\n<|im_end|>"
-    published = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")).compile()
+    published = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
     assert smollm2.make_tokenizer(ggml.load_gguf(model).metadata).encode(text).ids == published.encode(text).ids
 
 
