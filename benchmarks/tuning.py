@@ -24,6 +24,7 @@ from benchmarks.catalogue import CASES
 from foldwise.compiler.codegen import llvm
 from foldwise.compiler.kernels import Kernel
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
+from foldwise.compiler.kernels.weights import WeightStore
 from foldwise.compiler.runtime.arguments import sample_inputs
 from foldwise.driver import tuning
 from foldwise.driver.building import plan_program
@@ -107,7 +108,7 @@ class PoorBackend(CpuBackend):
 
 
 def model_for(graph: fw.Graph, backend: CpuBackend) -> fw.Model:
-    return fw.Model(executor_of(artifact_of(graph, backend), backend))
+    return fw.Model(executor_of(artifact_of(graph, backend), backend, WeightStore()))
 
 
 def tuned(backend: CpuBackend, records: Path) -> CpuBackend:

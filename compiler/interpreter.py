@@ -10,10 +10,10 @@ from foldwise.compiler.ir import Array, Node, reachable
 
 def evaluate(results: Sequence[Node], given: Mapping[Node, Array] | None = None) -> list[Array]:
     """The values of `results`, with those of inputs and states `given`. They may be views of what was given."""
-    nodes = reachable(results)
+    values = dict(given or {})
+    nodes = reachable(results, until=values)
     last_user: dict[Node, Node | None] = {operand: node for node in nodes for operand in node.operands}
     last_user.update(dict.fromkeys(results))
-    values = dict(given or {})
     with np.errstate(all="ignore"):
         for node in nodes:
             if node not in values:

@@ -10,13 +10,14 @@ from foldwise.compiler import forks, text
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.files import as_path
 from foldwise.compiler.ir.binding import Dims
+from foldwise.compiler.ir.script import with_parts
 from foldwise.compiler.runtime.model import Model
 from foldwise.driver import dumping
 from foldwise.driver.models import load_model, model_of
 from foldwise.driver.recalling import compile_onnx
 from foldwise.exporting import FILES, WEIGHT_TYPES
 from foldwise.options.checks import check_choice, check_dims, check_flag, check_text
-from foldwise.options.sources import Source, is_onnx, resolve, resolve_graph
+from foldwise.options.sources import Source, is_onnx, resolve, resolve_graph, resolve_routine
 from foldwise.options.targets import backend_for, records_at
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.tuning.records import RecordsPath
@@ -33,6 +34,7 @@ def compile(
     precision: str = "f32",
     dims: Dims | None = None,
     records: RecordsPath = None,
+    seed: int | None = None,
 ) -> Model:
     """Compile a tensor, a list or dict of tensors, a `Graph`, or an `.onnx`, `.pt2`, `.fwir` or `.fw` file.
 
@@ -40,15 +42,18 @@ def compile(
     `threads` defaults to the cores that the process may use. `precision="exact"` forbids Winograd and int8
     activations, and keeps every rounding that the graph asks for; "bf16" and "f16" let products round their operands.
     `dims` gives open sizes a number or a range; one compile serves all that stay open. `records` is the file in which
-    `tune` left its choices, if not the default one.
+    `tune` left its choices, if not the default one. With a `seed`, random ops repeat from one run to the next.
     """
     with forks.delayed():
         backend = backend_for(target, threads, precision, records)
         path = as_path("source", source) if isinstance(source, str | os.PathLike) else None
         if backend and path and is_onnx(path) and os.path.isfile(path):
             check_dims(dims)
-            return compile_onnx(path, dims, backend)
-        return model_of(resolve(source, dims), backend)
+            model = compile_onnx(path, dims, backend)
+        else:
+            model = model_of(resolve(source, dims), backend)
+    model.reseed(seed)
+    return model
 
 
 def load(
@@ -58,6 +63,7 @@ def load(
     threads: int | None = None,
     precision: str | None = None,
     records: RecordsPath = None,
+    seed: int | None = None,
 ) -> Model:
     """Open a `.fw` file. It holds native code, so trust it as you would a program.
 
@@ -66,7 +72,9 @@ def load(
     """
     records_at(records)  # a wrong one is refused even where this file has no need of it
     with forks.delayed():
-        return load_model(as_path("path", path), target, threads, precision, records)
+        model = load_model(as_path("path", path), target, threads, precision, records)
+    model.reseed(seed)
+    return model
 
 
 def tune(
@@ -102,7 +110,7 @@ def tune(
         backend = _compiling_backend(target, threads, precision, records)
     with tuning.start_lab(tracker, key) as lab:  # first, so that its workers start while the model compiles
         with forks.delayed():
-            graph = resolve_graph(source, dims)
+            graph = resolve_graph(source, dims, "tuning")
         return tuning.tune_graph(graph, backend, lab, log, tuning.Budget(start, budget), progress)
 
 
@@ -125,9 +133,9 @@ def dump(
     The rest is as for `compile`.
     """
     with forks.delayed():
-        graph = resolve_graph(source, dims)
+        routine = resolve_routine(source, dims)
         backend = _compiling_backend(target, threads, precision, records)
-        return dumping.dump(graph, backend, after, diff, format, alone)
+        return dumping.dump(routine, backend, after, diff, format, alone)
 
 
 def save_ir(
@@ -147,7 +155,8 @@ def save_ir(
     dumping.check_alone(after, alone)
     with forks.delayed():
         backend = _compiling_backend("cpu", None, precision)
-        text.save(dumping.snapshot_after(after, resolve_graph(source, dims), backend, alone).graph, path)
+        routine = resolve_routine(source, dims)
+        text.save(with_parts(routine, lambda graph: dumping.snapshot_after(after, graph, backend, alone).graph), path)
 
 
 def export(
@@ -190,7 +199,7 @@ def export(
             from foldwise.exporting.ggml import write_port
 
             with exported_folder(folder, FILES[to]) as draft:
-                write_port(resolve_graph(source, dims), draft, name, weights)
+                write_port(resolve_graph(source, dims, "a port"), draft, name, weights)
         else:
             if weights != "f32":
                 raise ArgumentError(f"a C library keeps the model's own types, so weights={weights!r} is only for ggml")
@@ -198,7 +207,7 @@ def export(
 
             backends = [_compiling_backend(each, threads, precision, records) for each in targets]
             with exported_folder(folder, FILES[to]) as draft:
-                write_library(resolve_graph(source, dims), draft, name, backends)
+                write_library(resolve_graph(source, dims, "a C library"), draft, name, backends)
 
 
 def _compiling_backend(target: str, threads: int | None, precision: str, records: RecordsPath = None) -> Backend:

@@ -10,8 +10,9 @@ from onnx.backend import base
 
 from foldwise.api import compile
 from foldwise.compiler.errors import ArgumentError, Error
-from foldwise.compiler.ir import Graph, Template
+from foldwise.compiler.ir import Template
 from foldwise.compiler.ir.binding import Dims
+from foldwise.compiler.ir.script import Routine
 from foldwise.compiler.runtime.arguments import as_arrays, by_name
 from foldwise.compiler.runtime.model import Model
 from foldwise.frontends.onnx import load
@@ -21,7 +22,7 @@ __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "ru
 
 # ONNX's test runner passes its tolerances on to the backend.
 _RUNNER_OPTIONS = ("rtol", "atol")
-_COMPILE_OPTIONS = ("target", "threads", "precision", "dims", "records")
+_COMPILE_OPTIONS = ("target", "threads", "precision", "dims", "records", "seed")
 _MOST_OPSET = 2**31 - 1
 
 
@@ -84,7 +85,7 @@ class Backend(base.Backend):
         return cls.run_model(onnx.helper.make_model(graph, opset_imports=[opset]), arrays, device, **options)
 
 
-def _imported(model: ModelProto, dims: Dims | None) -> Graph | Template:
+def _imported(model: ModelProto, dims: Dims | None) -> Routine | Template:
     if not isinstance(model, ModelProto):
         raise ArgumentError(f"model must be a ModelProto, but found {model!r:.80}", hint="read a file with onnx.load")
     check_dims(dims)

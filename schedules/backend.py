@@ -12,6 +12,7 @@ from foldwise.compiler.kernels import Kernel
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
 from foldwise.compiler.kernels.executable import Executable
 from foldwise.compiler.passes.loops import unroll
+from foldwise.compiler.passes.top_k import sort_for_top_k
 from foldwise.compiler.runtime.executor import Executor
 from foldwise.compiler.runtime.threads import MOST_THREADS
 
@@ -54,7 +55,7 @@ class Backend(ABC):
 
     def adapt(self, graph: Graph) -> Graph:
         """`graph` in the ops that this target has. Loops need a runtime that can repeat launches."""
-        return unroll(graph)
+        return sort_for_top_k(unroll(graph))
 
     def knobs_for(self, kernel: Kernel) -> Knobs:
         return self.choices.get(kernel_key(kernel), {}) if self.choices else {}

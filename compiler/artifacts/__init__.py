@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from foldwise.compiler import text
 from foldwise.compiler.artifacts import encoding
 from foldwise.compiler.artifacts.container import Container, Section, write_container
 from foldwise.compiler.artifacts.recipes import decode_recipes, encode_recipes
 from foldwise.compiler.artifacts.soundness import check_executable
 from foldwise.compiler.errors import FormatError
-from foldwise.compiler.ir import Array, DType, Graph, Owned, Signature, TensorType, Values
-from foldwise.compiler.kernels.executable import Executable
+from foldwise.compiler.ir import Array, DType, Owned, Signature, TensorType, Values
+from foldwise.compiler.ir.script import Routine, parts_of, with_parts
+from foldwise.compiler.kernels.executable import Linked
 from foldwise.compiler.kernels.weights import WeightStore
 from foldwise.compiler.location import located
+from foldwise.compiler.text.script import RoutinePrinter, parse_routine
 
 _RUNTIME = {"abi": encoding.ABI, "system": sys.platform}
 
@@ -33,18 +34,20 @@ class Settings:
 @dataclass(frozen=True)
 class Artifact:
     settings: Settings
-    source: Callable[[], Graph]
-    executable: Executable | None
+    source: Callable[[], Routine]
+    executable: Linked | None
     """The reference target has none."""
 
     def save(self, path: Path, state: Mapping[str, Array]) -> None:
-        printer = text.Printer(self.source().starting_from({}))
+        printer = RoutinePrinter(with_parts(self.source(), lambda graph: graph.starting_from({})))
         written = {name: Owned(array.copy()) for name, array in state.items() if array.reshape(-1).view("u1").any()}
-        recipes, others = encode_recipes(self.executable.recipes if self.executable else (), printer.weights)
+        parts = list(parts_of(self.executable)) if self.executable else []
+        recipes, others = encode_recipes([recipe for part in parts for recipe in part.recipes], printer.weights)
+        code = list(dict.fromkeys(each for part in parts for each in part.code))
         header = {
             "settings": asdict(self.settings),
             "runtime": _RUNTIME,
-            "executable": self.executable and encoding.encode_executable(self.executable),
+            "executable": self.executable and encoding.encode_linked(self.executable, code),
             "recipes": recipes,
             "weights": encoding.encode_tensors(others),
             "state": encoding.encode_tensors(written),
@@ -52,7 +55,7 @@ class Artifact:
         }
         sections: dict[str, Section] = {
             "weights": list(others.values()),
-            "code": list(map(encoding.as_part, self.executable.code if self.executable else ())),
+            "code": list(map(encoding.as_part, code)),
             "state": list(written.values()),
             "source": [encoding.as_part(printer.text().encode())],
             "source_weights": list(printer.weights.values()),
@@ -69,22 +72,23 @@ class ArtifactFile:
             self.suits_runtime: bool = self._file.header["runtime"] == _RUNTIME
             """Whether this release, on this operating system, can call the code."""
 
-    def executable(self, store: WeightStore | None = None) -> Executable:
+    def executable(self, store: WeightStore | None = None) -> Linked:
         with self._reading():
-            header = self._file.header
-            executable = encoding.decode_executable(header["executable"], self._file.contents("code"))
+            header, store = self._file.header, store or WeightStore()
             sections = {name: self._tensors(name) for name in ("weights", "source_weights")}
             recipes = decode_recipes(header["recipes"], sections)
-            check_executable(executable, len(recipes))
-            self._check_state(executable.signature)
-            return executable.with_weights(recipes, store)
+            linked = encoding.decode_linked(header["executable"], self._file.contents("code"), recipes)
+            for part in parts_of(linked):
+                check_executable(part, len(part.recipes))
+            self._check_state(linked.signature)
+            return with_parts(linked, lambda part: part.with_weights(part.recipes, store))
 
-    def source(self) -> Graph:
+    def source(self) -> Routine:
         with self._reading():
             (content,) = self._file.contents("source")
-            graph = text.parse(content.decode(), self._tensors("source_weights"), origin=str(self.path))
-            self._check_state(graph.signature)
-            return graph
+            routine = parse_routine(content.decode(), self._tensors("source_weights"), origin=str(self.path))
+            self._check_state(routine.signature)
+            return routine
 
     def state(self) -> dict[str, Values]:
         """The states that were not all zeros."""
@@ -112,6 +116,7 @@ class ArtifactFile:
             ArithmeticError,
             RecursionError,
             SyntaxError,
+            StopIteration,
         ) as error:
             raise FormatError(
                 f"the header is not that of a .fw file: {error!r:.200}", location=str(self.path)

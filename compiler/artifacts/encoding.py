@@ -1,19 +1,23 @@
 """Executables and arrays, as JSON for the header and parts for the sections."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, cast
 
 import numpy as np
 
 from foldwise.compiler.ir import DType, Owned, Signature, TensorType, Values, as_shape
+from foldwise.compiler.ir.script import Script, parts_of
 from foldwise.compiler.ir.sizes import Symbol
 from foldwise.compiler.kernels.checks import Checks
 from foldwise.compiler.kernels.compiled import Phase
-from foldwise.compiler.kernels.executable import Executable, KernelInfo, Launch, Repeat
+from foldwise.compiler.kernels.executable import Executable, KernelInfo, Launch, Linked, Repeat
 from foldwise.compiler.kernels.memory import Place
+from foldwise.compiler.kernels.weights import Recipe
 from foldwise.compiler.ops import Checked
+from foldwise.compiler.text.script import decode_script, encode_script
 from foldwise.compiler.text.sizes import size_as_json, sizes_from_json
 
 ABI = 3
@@ -21,6 +25,27 @@ ABI = 3
 to the way a runtime calls its code, or to the pinned TVM. Files of another ABI are recompiled from their IR."""
 
 _ROLES = ("inputs", "outputs", "states")
+
+
+def encode_linked(linked: Linked, code: Sequence[bytes]) -> dict[str, Any]:
+    """A script's parts name their `code` by number, and take the recipes in turn."""
+    if not isinstance(linked, Script):
+        return encode_executable(linked)
+    numbers = {each: number for number, each in enumerate(code)}
+    parts = [[encode_executable(x), [numbers[each] for each in x.code], len(x.recipes)] for x in parts_of(linked)]
+    return {"script": encode_script(linked), "parts": parts}
+
+
+def decode_linked(fields: Mapping[str, Any], code: Sequence[bytes], recipes: Sequence[Recipe]) -> Linked:
+    """With the recipes, but not the weights."""
+    if "script" not in fields:
+        return replace(decode_executable(fields, code), recipes=recipes)
+    left = iter(recipes)
+    parts = [
+        decode_linked(part, [code[number] for number in numbers], list(itertools.islice(left, count)))
+        for part, numbers, count in fields["parts"]
+    ]
+    return decode_script(fields["script"], iter(cast(list[Executable], parts)).__next__)
 
 
 def encode_executable(executable: Executable) -> dict[str, Any]:

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from foldwise.compiler.codegen.scope import Scope
-from foldwise.compiler.codegen.terms import Term, i64, is_nan, least, lift, literal, spread
+from foldwise.compiler.codegen.terms import Term, i64, is_nan, least, lift, literal, select, spread
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat
 from foldwise.compiler.ir.sizes import is_open
-from foldwise.compiler.kernels.expressions import Buffer, Expr, call, cast, load
+from foldwise.compiler.kernels.expressions import Buffer, Expr, Reduction, call, cast, load
 from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.stores import Store
-from foldwise.compiler.ops import Argsort, Scan, Scatter, identity
+from foldwise.compiler.ops import Argsort, Scan, Scatter, Suppress, TopK, identity
+
+AlongAxis = Scan | Scatter | Argsort | TopK | Suppress
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,11 @@ class Lines:
     """A kernel's tensors as `[before, axis, after]`. Each value of `before` and `after` is an independent line."""
 
     kernel: Kernel
-    op: Scan | Scatter | Argsort
+    op: AlongAxis
 
     @staticmethod
     def of(kernel: Kernel) -> "Lines":
-        assert isinstance(kernel.anchor, Scan | Scatter | Argsort)
+        assert isinstance(kernel.anchor, AlongAxis)
         return Lines(kernel, kernel.anchor)
 
     @property
@@ -84,6 +86,20 @@ def precedes(scope: Scope, lines: Lines, a: Term, b: Term) -> Term:
     key = lines.element(0, along)
     a, b = (scope.at(along, index).value(key) for index in ((b, a) if lines.op.descending else (a, b)))
     return tirx.Or(a < b, tirx.And(is_nan(b), tirx.Not(is_nan(a)))) if key.dtype.is_float else a < b
+
+
+def emit_partition(scope: Scope, lines: Lines) -> None:
+    """An argsort of bools, with no branch: each goes to the next place of its kind."""
+    assert isinstance(lines.op, Argsort)
+    function, along, moved = scope.function, lines.along(0), lines.along(0, "moved")
+    is_early = lines.element(0, along) if lines.op.descending else call("not", lines.element(0, along))
+    early_count = scope.value(Reduction(DType.i64, "add", (along,), args=(cast(is_early, DType.i64),)))
+    early = function.variable(i64(0))
+    with scope.over(along) as step:
+        place, taken = function.bind(step.index(along.index)), step.value(cast(is_early, DType.i64))
+        target = select(taken > 0, early.get(), early_count + place - early.get())
+        step.at(moved, target).write(lines.kernel.result, lines.result_position(moved), place)
+        early.set(early.get() + taken)
 
 
 def emit_argsort(scope: Scope, lines: Lines, orders: Buffer, start: Term) -> None:

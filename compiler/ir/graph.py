@@ -1,7 +1,7 @@
 """A whole computation: its signature, and its nodes as a networkx graph."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from foldwise.compiler import forks
 from foldwise.compiler.errors import ArgumentError, ShapeError
@@ -14,12 +14,12 @@ from foldwise.compiler.ir.types import TensorType
 from foldwise.compiler.ir.values import Values
 
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they are computed from, operands before their users."""
+def reachable(roots: Iterable[Node], until: Container[Node] = ()) -> list[Node]:
+    """`roots` and all that they are computed from, operands before their users. It looks no further than `until`."""
     found = dict.fromkeys(roots)
     pending = list(found)
     while pending:
-        for operand in pending.pop().operands:
+        for operand in () if (node := pending.pop()) in until else node.operands:
             if operand not in found:
                 found[operand] = None
                 pending.append(operand)

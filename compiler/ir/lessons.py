@@ -7,6 +7,7 @@ that it leaves out gets a graph of its own.
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from foldwise.compiler.errors import Error, ShapeError, SizesDiffer, UnsupportedError
 from foldwise.compiler.ir.binding import narrowed, range_in_which
@@ -26,6 +27,7 @@ from foldwise.compiler.ir.sizes import (
     usually,
 )
 
+T = TypeVar("T")
 Lesson = dict[Symbol, int]
 
 _MOST_LESSONS = 32
@@ -34,12 +36,22 @@ _MULTIPLES = (2, 3, 4, 8, 14, 16, 32, 64, 128)
 
 
 def learn_graph(build: Callable[[dict[str, int]], Graph], declared: Mapping[str, int]) -> Graph:
-    """What `build` makes of the sizes, by name, to which it may add. It starts again after each lesson."""
+    graph, margins = learn(build, declared)
+    signature = replace(graph.signature, margins=tuple(dict.fromkeys((*graph.signature.margins, *margins))))
+    sources = [*graph.inputs.values(), *graph.states.values()]
+    return Graph(graph.outputs, sources, graph.updates, signature).starting_from(graph.starts)
+
+
+def learn(build: Callable[[dict[str, int]], T], declared: Mapping[str, int]) -> tuple[T, list[int]]:
+    """What `build` makes of the sizes, by name, to which it may add. It starts again after each lesson.
+
+    Also gives the margins that each call must check.
+    """
     sizes, assumed = dict(declared), list[int]()
     for _ in range(_MOST_LESSONS):
         try:
             with assuming(assumed):
-                graph = build(sizes)
+                built = build(sizes)
         except (ShapeError, UnsupportedError) as error:
             failure = error
             symbols = list(dict.fromkeys(each for size in sizes.values() for each in in_order(symbols_of(size))))
@@ -51,7 +63,7 @@ def learn_graph(build: Callable[[dict[str, int]], Graph], declared: Mapping[str,
             else:
                 break
         else:
-            return _with_conditions(graph, [*_range_margins(declared, sizes), *assumed])
+            return built, [each for each in (*_range_margins(declared, sizes), *assumed) if not provably(each >= 0)]
     raise failure
 
 
@@ -59,13 +71,6 @@ def _range_margins(declared: Mapping[str, int], sizes: Mapping[str, int]) -> lis
     """A size that a lesson has replaced keeps the range that the user gave it."""
     ends = {sizes[name]: limits(size) for name, size in declared.items() if limits(size) != (0, LARGEST_SIZE)}
     return [each for size, (least, most) in ends.items() for each in (size - least, most - size)]
-
-
-def _with_conditions(graph: Graph, margins: list[int]) -> Graph:
-    unproved = (each for each in margins if not provably(each >= 0))
-    signature = replace(graph.signature, margins=tuple(dict.fromkeys((*graph.signature.margins, *unproved))))
-    sources = [*graph.inputs.values(), *graph.states.values()]
-    return Graph(graph.outputs, sources, graph.updates, signature).starting_from(graph.starts)
 
 
 def _lesson_of(error: Error, symbols: list[Symbol]) -> Lesson | None:

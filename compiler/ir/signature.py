@@ -12,6 +12,9 @@ from foldwise.compiler.ir.limits import check_stored
 from foldwise.compiler.ir.sizes import LARGEST_SIZE, Bindings, Symbol, in_order, is_open, substitute, symbols_of
 from foldwise.compiler.ir.types import Shape, TensorType
 
+RANDOM_KEYS = "random keys"
+"""The input, of two u64, from which a model's random ops draw. A `Model` gives it at each call."""
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -69,9 +72,9 @@ class Signature:
         margins = tuple(filter(is_open, shape(self.margins)))
         return Signature(inputs, outputs, states, positions, margins, shape(self.enclosing))
 
-    def sizes_of(self, arrays: Mapping[str, Any]) -> dict[Symbol, int]:
+    def sizes_of(self, arrays: Mapping[str, Any], known: Bindings | None = None) -> dict[Symbol, int]:
         """The value of each of `symbols` in a call, whatever its range. Inputs that disagree are an error."""
-        found: dict[Symbol, int] = {}
+        found = dict(known or {})
         givers: dict[Symbol, str] = {}
         equations: dict[tuple[int, int], str] = {}
         for name, size, number in self._equations(arrays):
@@ -90,8 +93,8 @@ class Signature:
             if substitute(size, found) != number:
                 if not is_open(size):
                     raise ShapeError(self._misfit(name, arrays))
-                known = [f"{each}={found[each]} by input {givers[each]!r}" for each in symbols_of(size) & found.keys()]
-                raise ShapeError(f"{self._misfit(name, arrays)}, where {', '.join(sorted(known)) or 'a size is open'}")
+                given = [f"{each}={found[each]} by input {givers[each]!r}" for each in symbols_of(size) & givers.keys()]
+                raise ShapeError(f"{self._misfit(name, arrays)}, where {', '.join(sorted(given)) or 'a size is open'}")
         if missing := [symbol for symbol in self.symbols if symbol not in found]:
             raise ShapeError(f"the shapes of the inputs do not tell the size {missing[0]}")
         return found
@@ -108,7 +111,7 @@ class Signature:
                 needed = f"at least {symbol.least}" if max(symbol.most, numbers[symbol.name]) == LARGEST_SIZE else ends
                 raise ShapeError(f"the size {symbol.name!r} must be {needed}, but is {numbers[symbol.name]}")
         for margin in self.margins:
-            if substitute(margin, {symbol: numbers[symbol.name] for symbol in self.symbols}) < 0:
+            if substitute(margin, {symbol: numbers[symbol.name] for symbol in symbols_of(margin)}) < 0:
                 raise ShapeError(f"the model needs {margin} >= 0, but {listed(numbers)}")
 
     def _equations(self, arrays: Mapping[str, Any]) -> Iterator[tuple[str, int, int]]:

@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from foldwise.compiler.ir import Node, Shape, Signature
+from foldwise.compiler.ir.script import Script
 from foldwise.compiler.ir.sizes import Bindings, hint, substitute
 from foldwise.compiler.kernels.checks import Checks
 from foldwise.compiler.kernels.compiled import CompiledKernel, Packed, Phase
@@ -83,6 +84,9 @@ class Executable:
 
     def with_weights(self, recipes: Sequence[Recipe], store: WeightStore | None = None) -> "Executable":
         return replace(self, weights=(store or WeightStore()).fetch(recipes), recipes=recipes)
+
+
+Linked: TypeAlias = Executable | Script[Executable]
 
 
 def table_words(

@@ -26,7 +26,7 @@ from foldwise.compiler.passes.loops import loop_of
 from foldwise.compiler.passes.views import base_of, trace
 
 CONTRACTIONS = (ops.Matmul, ops.Conv, ops.Attention)
-ANCHORS = (*CONTRACTIONS, ops.Scan, ops.Argsort, ops.Scatter)
+ANCHORS = (*CONTRACTIONS, ops.Scan, ops.Argsort, ops.TopK, ops.Suppress, ops.Scatter)
 _REDUCTIONS = (ops.Reduce, ops.OverlapAdd)
 
 _MOST_DEPTH = 40

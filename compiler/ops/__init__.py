@@ -47,6 +47,7 @@ from foldwise.compiler.ops.reducing import (
     scan,
     sum_to,
 )
+from foldwise.compiler.ops.selecting import Suppress, TopK
 from foldwise.compiler.ops.sources import constant, full, input, iota, state, uniform_value
 from foldwise.compiler.ops.views import (
     Broadcast,
@@ -107,6 +108,8 @@ __all__ = [
     "Scatter",
     "Shuffle",
     "Slice",
+    "Suppress",
+    "TopK",
     "Transpose",
     "Unfold",
     "View",

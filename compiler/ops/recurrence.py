@@ -106,7 +106,9 @@ class VariesByStep(UnsupportedError):
 
 
 @dataclass(frozen=True)
-class _Traced(Placeholder):
+class Traced(Placeholder):
+    """What a step is given, while `loop` builds the body."""
+
     keyword = "step"
 
     def evaluate(self) -> Array:
@@ -125,7 +127,7 @@ def loop(step: Callable[..., Sequence[Node]], states: Sequence[Node], sequences:
     if count == 1:  # tracing looks at the whole graph so far, which a chain of single cells cannot afford
         results = step(*states, *(reshape(x, x.shape[1:]) for x in sequences))
         return [*results[: len(states)], *(reshape(y, (1, *y.shape)) for y in results[len(states) :])]
-    traced = [_Traced("", each)() for each in (*(x.type for x in states), *(x.type.with_axis(0) for x in sequences))]
+    traced = [Traced("", each)() for each in (*(x.type for x in states), *(x.type.with_axis(0) for x in sequences))]
     results = step(*traced)
     _check_states([x.type for x in states], [y.type for y in results[: len(states)]])
 

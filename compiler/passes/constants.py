@@ -133,6 +133,8 @@ def fold_empty_tensors(node: Node) -> Node | None:
             return attention.decompose(node)
         case Scatter():
             return node.operands[0]
+        case ops.Suppress():
+            return ops.full(node.shape, -1, node.dtype)
     return None
 
 

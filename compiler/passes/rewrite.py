@@ -62,7 +62,7 @@ class _Rewriter:
         """Recursion is only as deep as a replacement: the graph's own nodes are visited in order."""
         if node not in self.done:
             operands = tuple(self.visit(operand) for operand in node.operands)
-            key = (_identity(node), operands)
+            key = (identity_of(node), operands)
             if key not in self.interned:
                 self.interned[key] = self._apply_rules(Node(node.op, operands, node.type, node.loc))
             self.done[node] = self.interned[key]
@@ -77,7 +77,7 @@ class _Rewriter:
         return node
 
 
-def _identity(node: Node) -> Hashable:
+def identity_of(node: Node) -> Hashable:
     """Numbers are compared by their text or their bits, since `0.0 == -0.0` and `1 == True`."""
     if isinstance(node.op, Constant) and node.type.nbytes <= MOST_SMALL_BYTES:
         return node.type, node.op.name, node.op.array.tobytes()

@@ -7,6 +7,7 @@ import numpy as np
 
 from foldwise.compiler.errors import ArgumentError, ShapeError
 from foldwise.compiler.ir import Array, DType, Signature, TensorType
+from foldwise.compiler.ir.signature import RANDOM_KEYS
 from foldwise.compiler.ir.sizes import Symbol, substitute
 from foldwise.compiler.runtime import dlpack
 from foldwise.compiler.runtime.cuda.arrays import DeviceArray, borrow, is_on_gpu
@@ -100,6 +101,7 @@ def sample_inputs(signature: Signature) -> dict[str, Array]:
             each.dtype.numpy
         )
         for name, each in signature.substitute(sizes).inputs.items()
+        if name != RANDOM_KEYS
     }
     for name, positions in signature.positions.items():
         inputs[name].flat[:] = [substitute(position, sizes) for position in positions]

@@ -9,13 +9,17 @@ import numpy as np
 
 from foldwise.compiler import forks
 from foldwise.compiler.artifacts import Artifact
-from foldwise.compiler.errors import Error, UnsupportedError
+from foldwise.compiler.errors import Error, ShapeError, UnsupportedError
 from foldwise.compiler.interpreter import evaluate
 from foldwise.compiler.ir import Array, Constant, Graph, Signature, TensorType
 from foldwise.compiler.ir.binding import bind
 from foldwise.compiler.ir.sizes import Bindings
 from foldwise.compiler.kernels.executable import KernelInfo
 from foldwise.compiler.runtime.arguments import conform
+
+
+class Misfit(ShapeError):
+    """Partway through a call, its data turned out not to be what the model was built for."""
 
 
 class Executor(ABC):

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,17 +13,28 @@ from foldwise.compiler import forks
 from foldwise.compiler.errors import ArgumentError, FormatError, UnsupportedError
 from foldwise.compiler.files import as_path
 from foldwise.compiler.ir import Array, Graph, Signature, Template
+from foldwise.compiler.ir.script import Routine, Script, with_parts
+from foldwise.compiler.ir.signature import RANDOM_KEYS
 from foldwise.compiler.ir.sizes import OpenSizeError
 from foldwise.compiler.kernels.executable import KernelInfo
 from foldwise.compiler.runtime.arguments import as_arrays, by_name
-from foldwise.compiler.runtime.executor import Executor, Interpreter
+from foldwise.compiler.runtime.dice import Dice
+from foldwise.compiler.runtime.executor import Executor, Interpreter, Misfit
+from foldwise.compiler.runtime.script import ScriptExecutor
 from foldwise.compiler.runtime.variants import Variants
+
+T = TypeVar("T")
 
 _READY = 0x101  # NumPy's flags for row-major and aligned
 _HOW_TO_KEEP_STATE = (
     "this model's state is intact, and `kept = model.state` gives its arrays, which numpy.savez can write. Compile or "
     "load a new model from a good file, and then run `for name, array in kept.items(): new.state[name][...] = array`"
 )
+
+
+def _interpreter(routine: Routine) -> Executor:
+    parts = with_parts(routine, Interpreter)
+    return ScriptExecutor(parts, lambda: routine, _interpreter) if isinstance(parts, Script) else parts
 
 
 class Model:
@@ -34,8 +45,8 @@ class Model:
 
     def __init__(
         self,
-        source: Graph | Template | Executor,
-        build: Callable[[Graph], Executor] = Interpreter,
+        source: Routine | Template | Executor,
+        build: Callable[[Routine], Executor] = _interpreter,
         general: Executor | None = None,
     ) -> None:
         """`general` is what `build` would make of the source with its sizes open, if that is at hand."""
@@ -47,13 +58,16 @@ class Model:
         self.general = self._latest = general or _general_executor(source, build)
         self._variants: Variants | None = None
         self._forms: list[tuple[object, ...]] | None = None
+        self._replacing: dict[frozenset[str], Model] = {}
         if isinstance(source, Template):
-            self.input_names, self.output_names = source.input_names, source.output_names
+            names, self.output_names = source.input_names, source.output_names
         else:
-            self.input_names, self.output_names = tuple(source.signature.inputs), tuple(source.signature.outputs)
+            names, self.output_names = tuple(source.signature.inputs), tuple(source.signature.outputs)
+        self.input_names = tuple(name for name in names if name != RANDOM_KEYS)
+        self._dice = Dice() if RANDOM_KEYS in names else None
         if isinstance(source, Template) or source.signature.depends_on_call:
             self._variants = Variants(self.general, partial(_graph_of, source), self._template, build)
-        elif not source.signature.states:
+        elif not source.signature.states and not self._dice and not isinstance(self.general, ScriptExecutor):
             self._forms = [(each.shape, each.dtype.numpy, _READY) for each in source.signature.inputs.values()]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -65,13 +79,7 @@ class Model:
             given: list[Any] = list(map(inputs.get, self.input_names))
             if self._takes_as_they_are(given):
                 return dict(zip(self.output_names, self._executor.run(given, ()), strict=False))
-        executor, arrays = self._prepare(inputs)
-        states = list(self._state.values())
-        if not states:
-            return dict(zip(self.output_names, executor.run(arrays, ()), strict=True))
-        with forks.briefly_delayed(), self._state_lock:
-            arrays = [array.copy() if _is_part_of(states, array) else array for array in arrays]
-            return dict(zip(self.output_names, executor.run(arrays, states), strict=True))
+        return dict(zip(self.output_names, self._attempt(inputs, self._run), strict=True))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Inputs by position or keyword. Gives an array, or a tuple of them if there are several outputs."""
@@ -85,12 +93,21 @@ class Model:
         """Each kernel, with its least time in seconds over `repeat` whole runs. State is left as it was."""
         if isinstance(repeat, bool) or not isinstance(repeat, Integral):
             raise ArgumentError(f"repeat must be a whole number, but found {repeat!r:.80}")
-        executor, arrays = self._prepare(inputs)
         live = self._state.values()
         with forks.briefly_delayed(), self._state_lock:
             states = [array.copy() for array in live]
-        runs = [executor.time_kernels(arrays, states) for _ in range(max(repeat, 1))]
-        return list(zip(executor.kernels, map(min, zip(*runs, strict=True)), strict=True))
+
+        def timed(executor: Executor, arrays: list[Array]) -> list[tuple[KernelInfo, float]]:
+            runs = [executor.time_kernels(arrays, states) for _ in range(max(repeat, 1))]
+            return list(zip(executor.kernels, map(min, zip(*runs, strict=True)), strict=True))
+
+        return self._attempt(inputs, timed)
+
+    def reseed(self, seed: int | None) -> None:
+        """From here on, random ops give the same numbers as after any other `reseed` with this number."""
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
+            raise ArgumentError(f"seed must be a whole number or None, but found {seed!r:.80}")
+        self._dice = self._dice and Dice(seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.fw` file for `load`, with the state as it is now. Open sizes stay open."""
@@ -160,16 +177,49 @@ class Model:
                 return False
         return True
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Executor, list[Array]]:
-        arrays = as_arrays(self.input_names, inputs)
-        executor = self._latest = self._variants.executor_for(arrays) if self._variants else self._executor
-        return executor, [executor.accept(name, arrays[name], t) for name, t in executor.signature.inputs.items()]
+    def _run(self, executor: Executor, arrays: list[Array]) -> list[Array]:
+        states = list(self._state.values())
+        if not states:
+            return executor.run(arrays, ())
+        with forks.briefly_delayed(), self._state_lock:
+            return executor.run([array.copy() if _is_part_of(states, array) else array for array in arrays], states)
+
+    def _attempt(self, inputs: Mapping[str, Any], work: Callable[[Executor, list[Array]], T]) -> T:
+        """A call whose data the open model does not take starts again, with a graph of its own."""
+        model = self._for_inputs(inputs)
+        arrays, variants = as_arrays(model.input_names, inputs), model._variants
+        if self._dice:
+            arrays[RANDOM_KEYS] = self._dice.throw()
+
+        def work_on(executor: Executor) -> T:
+            self._latest = executor
+            return work(
+                executor, [executor.accept(n, arrays[n], each) for n, each in executor.signature.inputs.items()]
+            )
+
+        try:
+            return work_on(variants.executor_for(arrays) if variants else self._executor)
+        except Misfit:
+            if not (variants and model._template):
+                raise
+        return work_on(variants.just_for(arrays))
+
+    def _for_inputs(self, inputs: Mapping[str, Any]) -> "Model":
+        """A weight that a call replaces is no weight, so that takes another compile."""
+        if not (self._template and isinstance(inputs, Mapping) and len(inputs) > len(self.input_names)):
+            return self
+        if (names := frozenset(inputs).difference(self.input_names)) not in self._replacing:
+            with forks.delayed():
+                if not (template := self._template.with_inputs(names)):
+                    return self
+                self._replacing.setdefault(names, Model(template, self._build))
+        return self._replacing[names]
 
     def __repr__(self) -> str:
         return f"<Model {list(self.input_names)} -> {list(self.output_names)}>"
 
 
-def _general_executor(source: Graph | Template | Executor, build: Callable[[Graph], Executor]) -> Executor | None:
+def _general_executor(source: Routine | Template | Executor, build: Callable[[Routine], Executor]) -> Executor | None:
     """A template can do without one."""
     if not isinstance(source, Template):
         return source if isinstance(source, Executor) else build(source)
@@ -179,7 +229,7 @@ def _general_executor(source: Graph | Template | Executor, build: Callable[[Grap
         return None
 
 
-def _graph_of(source: Graph | Template | Executor) -> Graph:
+def _graph_of(source: Routine | Template | Executor) -> Routine:
     if isinstance(source, Executor):
         assert source.artifact
         return source.artifact.source()

@@ -1,18 +1,21 @@
 """Finds what runs a call of a model whose sizes are open. Nearly always that is its one compiled program."""
 
+import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from foldwise.compiler import forks
 from foldwise.compiler.errors import ArgumentError, Error, ShapeError
-from foldwise.compiler.ir import Graph, Signature, Template
+from foldwise.compiler.ir import Array, Graph, Signature, Template
 from foldwise.compiler.ir.binding import bind
+from foldwise.compiler.ir.script import Routine, one_graph
 from foldwise.compiler.ir.signature import listed
 from foldwise.compiler.ir.sizes import Symbol
 from foldwise.compiler.runtime.arguments import check_shape
@@ -48,29 +51,63 @@ class Variants:
     def __init__(
         self,
         general: Executor | None,
-        open_graph: Callable[[], Graph],
+        open_graph: Callable[[], Routine],
         template: Template | None,
-        build: Callable[[Graph], Executor],
+        build: Callable[[Routine], Executor],
     ) -> None:
         self._general, self._open_graph, self._template, self._build = general, cache(open_graph), template, build
         self._sized, self._compiled = _Recent(), _Recent()
         self._compile_lock = threading.Lock()  # taken only where forks wait, so a child never finds it held
+        self._probes = WeakValueDictionary[Hashable, Executor]()
+        """By a template's key and what the earlier probes found."""
+        self._probes_of = WeakKeyDictionary[Executor, list[Executor]]()
+        self.input_names = template.input_names if template else tuple(general.signature.inputs if general else ())
 
     def executor_for(self, arrays: Arrays) -> Executor:
-        """Its signature has no open size."""
+        """Its inputs have no open size."""
         if self._general:
             try:
                 return self._of_open_graph(self._general, arrays)
             except (ShapeError, ArgumentError):
                 if self._template is None:
                     raise
-        template = self._template
+        return self.just_for(arrays)
+
+    def just_for(self, arrays: Arrays) -> Executor:
+        """The template's graph for this call. Its key is final only once that is built."""
+        template, probes, found = self._template, list[Executor](), list[Array]()
         assert template
-        return self._compile(lambda: template.key(arrays), lambda: template.instantiate(arrays))
+
+        def key(count: int | None = None) -> Hashable:
+            return template.key(arrays), *(each.tobytes() for each in found[:count])
+
+        def run(probe: Executor) -> None:
+            (y,) = probe.run([probe.accept(name, arrays[name], t) for name, t in probe.signature.inputs.items()], ())
+            probes.append(probe)
+            found.append(np.asarray(y))
+
+        def instance() -> Routine:
+            turns = itertools.count()
+
+            def probe(graph: Graph) -> Array:
+                if (turn := next(turns)) == len(found):
+                    run(self._build(graph))
+                return found[turn]
+
+            return template.instantiate(arrays, probe)
+
+        while known := self._probes.get(key()):
+            run(known)
+        executor = self._compile(key, instance)
+        if probes:
+            self._probes_of[executor] = probes
+            self._probes.update({key(count): each for count, each in enumerate(probes)})
+        return executor
 
     def _of_open_graph(self, general: Executor, arrays: Arrays) -> Executor:
         positions = (np.asarray(arrays[name]) for name in general.signature.positions)
-        key = *(array.shape for array in arrays.values()), *((each.dtype, each.tobytes()) for each in positions)
+        shapes = (arrays[name].shape for name in general.signature.inputs)
+        key = *shapes, *((each.dtype, each.tobytes()) for each in positions)
         if executor := self._sized.find(key):
             return executor
         try:
@@ -94,7 +131,8 @@ class Variants:
     def _bound(self, bound: Mapping[str, int], numbers: Mapping[str, int]) -> Executor:
         def graph() -> Graph:
             try:
-                return bind(self._source, {s: bound[s.name] for s in self._source.signature.symbols if s.name in bound})
+                source = one_graph(self._source, "a call with these sizes")
+                return bind(source, {each: bound[each.name] for each in source.signature.symbols if each.name in bound})
             except Error as error:
                 error.message += f", where {listed(numbers)}"
                 raise
@@ -102,12 +140,11 @@ class Variants:
         return self._compile(lambda: frozenset(bound.items()), graph)
 
     @property
-    def _source(self) -> Graph:
+    def _source(self) -> Routine:
         with forks.delayed():
             return self._open_graph()
 
-    def _compile(self, key: Callable[[], Hashable], graph: Callable[[], Graph]) -> Executor:
-        """A template's key is final only once its graph is built."""
+    def _compile(self, key: Callable[[], Hashable], graph: Callable[[], Routine]) -> Executor:
         if executor := self._compiled.find(key()):
             return executor
         with forks.delayed(), self._compile_lock:

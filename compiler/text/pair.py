@@ -15,16 +15,17 @@ from pathlib import Path
 from foldwise.compiler.atomic import atomic_write
 from foldwise.compiler.errors import Error
 from foldwise.compiler.files import read_text, read_weights, write_arrays
-from foldwise.compiler.ir import Graph, Values
-from foldwise.compiler.text.parser import check_length, parse
-from foldwise.compiler.text.printer import Printer
+from foldwise.compiler.ir import Values
+from foldwise.compiler.ir.script import Routine
+from foldwise.compiler.text.parser import check_length
+from foldwise.compiler.text.script import RoutinePrinter, parse_routine
 
 _SPARE_LINE = re.compile(r"^weights ([0-9a-f]{16})$", re.MULTILINE)
 
 
-def save(graph: Graph, path: Path) -> None:
+def save(routine: Routine, path: Path) -> None:
     """Write the text to `path`, and the weights that it names to a `.weights.npz` file beside it."""
-    printer, weights_path = Printer(graph), _weights_path(path)
+    printer, weights_path = RoutinePrinter(routine), _weights_path(path)
     text, tag = printer.text(), secrets.token_hex(8)
     spares = {tag, *_spares_named_by(path)}
     # Old weights must not pass for those that the new text lacks.
@@ -42,12 +43,12 @@ def save(graph: Graph, path: Path) -> None:
                 _weights_path(path, unused).unlink()
 
 
-def load(path: Path) -> Graph:
+def load(path: Path) -> Routine:
     text = _read_text(path)
     spare = _SPARE_LINE.search(text)
     weights_path = _weights_path(path, spare and spare[1])
     weights = read_weights(weights_path) if spare or weights_path.exists() else {}
-    return parse(_SPARE_LINE.sub("", text), weights, origin=str(path))
+    return parse_routine(_SPARE_LINE.sub("", text), weights, origin=str(path))
 
 
 def _write_through_spare(path: Path, text: str, weights: Mapping[str, Values], tag: str) -> None:

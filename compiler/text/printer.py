@@ -52,15 +52,14 @@ class Printer:
     """Numbers the nodes of a graph, and gives each of its weights a name of its own."""
 
     def __init__(self, graph: Graph, around: "Printer | None" = None) -> None:
-        """A body numbers its nodes afresh, but shares its weights with the graph `around` it."""
+        """A body, or a script's later graph, numbers its nodes afresh but shares the weights of that `around` it."""
         self.graph = graph
         self.names = {node: f"%{number}" for number, node in enumerate(graph)}
         self._bodies = {body: number for number, body in enumerate(_bodies_of(graph))}
         self.weights: dict[str, Values] = around.weights if around else {}
         """Those of constants, and those that states start from."""
         self._weight_names: dict[Hashable, str] = around._weight_names if around else {}
-        if around is None:
-            self._name_weights()
+        self._name_weights()
 
     @cached_property
     def missing(self) -> set[str]:

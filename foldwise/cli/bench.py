@@ -15,7 +15,7 @@ from foldwise.compiler.kernels.executable import KernelInfo
 from foldwise.compiler.runtime.arguments import sample_inputs
 from foldwise.compiler.runtime.model import Model
 from foldwise.compiler.text.printer import quote
-from foldwise.options.sources import resolve_graph
+from foldwise.options.sources import resolve_routine
 
 _FEWEST_RUNS = 3
 
@@ -71,7 +71,7 @@ def _model_and_inputs(options: Namespace) -> tuple[Model, dict[str, Array]]:
     if options.input:
         return model, shared.inputs_of(options, model.input_names)
     signature = _signature_of(model) if dims == options.dim else None
-    return model, sample_inputs(signature or resolve_graph(source, options.dim).signature)
+    return model, sample_inputs(signature or resolve_routine(source, options.dim).signature)
 
 
 def _signature_of(model: Model) -> Signature | None:

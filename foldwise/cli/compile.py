@@ -5,8 +5,9 @@ from pathlib import Path
 
 from foldwise.cli import options as shared
 from foldwise.compiler.errors import ArgumentError
+from foldwise.compiler.ir.script import parts_of
 from foldwise.driver.models import artifact_of
-from foldwise.options.sources import is_artifact, resolve_graph
+from foldwise.options.sources import is_artifact, resolve_routine
 from foldwise.options.targets import backend_for
 
 
@@ -19,6 +20,7 @@ def main(options: Namespace) -> None:
     if not is_artifact(options.output):
         raise ArgumentError("the output's name must end in .fw", location=str(options.output))
     backend = backend_for(**shared.target_options(options))
-    graph = resolve_graph(shared.source_of(options), options.dim)
-    artifact_of(graph, backend).save(options.output, {name: start.read() for name, start in graph.starts.items()})
+    routine = resolve_routine(shared.source_of(options), options.dim)
+    starts = {name: start.read() for graph in parts_of(routine) for name, start in graph.starts.items()}
+    artifact_of(routine, backend).save(options.output, starts)
     print(f"{options.output}: {options.output.stat().st_size / 2**20:.1f} MiB for {backend or options.target}")

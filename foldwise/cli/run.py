@@ -15,11 +15,13 @@ from foldwise.compiler.text.printer import quote
 def add_arguments(parser: ArgumentParser) -> None:
     shared.add_source(parser)
     shared.add_inputs(parser)
+    parser.add_argument("--seed", type=int, help="makes random ops repeat")
     parser.add_argument("--output", "-o", type=Path, metavar="FILE.npz", help="default: print the outputs")
 
 
 def main(options: Namespace) -> None:
     model = shared.model_of(options, shared.source_of(options), options.dim)
+    model.reseed(options.seed)
     outputs = model.run(shared.inputs_of(options, model.input_names))
     if options.output:
         write_arrays(options.output, outputs)

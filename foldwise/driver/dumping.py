@@ -8,10 +8,12 @@ from typing import cast, get_args
 from foldwise.compiler import stages
 from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir import Graph, Node
+from foldwise.compiler.ir.script import Routine, one_graph, parts_of
 from foldwise.compiler.kernels import Step
 from foldwise.compiler.kernels.memory import plan_memory
 from foldwise.compiler.stages import PASSES, Snapshot
 from foldwise.compiler.text import Printer
+from foldwise.compiler.text.script import joined
 from foldwise.driver.building import toolchain_of
 from foldwise.options.checks import check_choice, check_flag
 from foldwise.schedules.backend import Backend, Listing
@@ -40,7 +42,7 @@ def snapshot_after(stage: str, graph: Graph, backend: Backend, alone: bool = Fal
     return next(snapshot for snapshot in snapshots(graph, backend, stage, alone) if snapshot.stage == stage)
 
 
-def dump(graph: Graph, backend: Backend, after: str, diff: bool, format: str, alone: bool) -> str:
+def dump(routine: Routine, backend: Backend, after: str, diff: bool, format: str, alone: bool) -> str:
     check_choice("after", after, (*STAGES, "all", *LISTINGS))
     check_choice("format", format, FORMATS)
     check_flag("diff", diff)
@@ -49,16 +51,19 @@ def dump(graph: Graph, backend: Backend, after: str, diff: bool, format: str, al
         raise ArgumentError(
             f"a picture shows the graph after one pass, so it cannot show {'a diff' if diff else after}"
         )
-    if after in LISTINGS:
-        if diff:
-            raise ArgumentError(f"a diff shows what a pass changed, and {after} is not a pass")
-        return _listing(graph, backend, cast(Listing, after))
+    if after in LISTINGS and diff:
+        raise ArgumentError(f"a diff shows what a pass changed, and {after} is not a pass")
     if format != "text":
         from foldwise.compiler.text.picture import draw  # slow to import
 
-        snapshot = snapshot_after(after, graph, backend, alone)
+        snapshot = snapshot_after(after, one_graph(routine, "a picture"), backend, alone)
         return draw(snapshot.graph, [(step.name, step.nodes) for step in _steps(snapshot)], format)
+    return joined(routine, [_dump_graph(graph, backend, after, diff, alone) for graph in parts_of(routine)])
 
+
+def _dump_graph(graph: Graph, backend: Backend, after: str, diff: bool, alone: bool) -> str:
+    if after in LISTINGS:
+        return _listing(graph, backend, cast(Listing, after))
     sections, before = [], None
     for snapshot in snapshots(graph, backend, after, alone):
         if after in ("all", snapshot.stage):

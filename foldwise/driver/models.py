@@ -1,13 +1,16 @@
 """From a graph or a `.fw` file to a model that can be saved."""
 
 import warnings
+from functools import cache, partial
 from pathlib import Path
 
 from foldwise.compiler.artifacts import Artifact, ArtifactFile, Settings
-from foldwise.compiler.ir import Graph, Template
+from foldwise.compiler.ir import Template
+from foldwise.compiler.ir.script import Routine, Script, with_parts
 from foldwise.compiler.kernels.weights import WeightStore
 from foldwise.compiler.runtime.executor import Executor, Interpreter
 from foldwise.compiler.runtime.model import Model
+from foldwise.compiler.runtime.script import ScriptExecutor
 from foldwise.compiler.runtime.threads import MOST_THREADS, usable_cores
 from foldwise.driver.building import build
 from foldwise.options.targets import backend_for, untuned_backend
@@ -18,27 +21,37 @@ _REFERENCE = Settings("reference", None, "f32")
 
 
 def model_of(
-    source: Graph | Template | Executor,
+    source: Routine | Template | Executor,
     backend: Backend | None,
     store: WeightStore | None = None,
     general: Executor | None = None,
 ) -> Model:
     """All the graphs that it is compiled from share one store."""
-    store = store or WeightStore()
-    return Model(source, lambda graph: executor_of(artifact_of(graph, backend, store), backend), general)
+    return Model(source, partial(_built, backend, store or WeightStore()), general)
 
 
-def artifact_of(graph: Graph, backend: Backend | None, store: WeightStore | None = None) -> Artifact:
+def artifact_of(routine: Routine, backend: Backend | None, store: WeightStore | None = None) -> Artifact:
     """Compile without loading, which any machine can do for any target."""
     if backend is None:
-        return Artifact(_REFERENCE, lambda: graph, None)
-    return Artifact(backend.settings, lambda: graph, build(graph, backend, store))
+        return Artifact(_REFERENCE, lambda: routine, None)
+    linked = with_parts(routine, partial(build, backend=backend, store=store or WeightStore()))
+    return Artifact(backend.settings, lambda: routine, linked)
 
 
-def executor_of(artifact: Artifact, backend: Backend | None) -> Executor:
-    executor = backend.load(artifact.executable) if backend and artifact.executable else Interpreter(artifact.source())
-    executor.artifact = artifact
-    return executor
+def executor_of(artifact: Artifact, backend: Backend | None, store: WeightStore) -> Executor:
+    parts: Executor | Script[Executor]
+    if backend and artifact.executable:
+        parts = with_parts(artifact.executable, backend.load)
+    else:
+        parts = with_parts(artifact.source(), Interpreter)
+    if isinstance(parts, Script):
+        parts = ScriptExecutor(parts, cache(artifact.source), partial(_built, backend, store))
+    parts.artifact = artifact
+    return parts
+
+
+def _built(backend: Backend | None, store: WeightStore, routine: Routine) -> Executor:
+    return executor_of(artifact_of(routine, backend, store), backend, store)
 
 
 def load_model(
@@ -64,7 +77,7 @@ def load_model(
     else:
         backend = backend_for(target or saved.target, at_hand, precision, records)
         artifact = artifact_of(file.source(), backend, store)
-    model = model_of(executor_of(artifact, backend), backend, store)
+    model = model_of(executor_of(artifact, backend, store), backend, store)
     for name, values in file.state().items():
         model.state[name][...] = values.read()
     return model

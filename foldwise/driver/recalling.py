@@ -6,7 +6,7 @@ The key is the file's content. An entry refers to large weights by their places 
 import io
 import pickle
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
@@ -18,7 +18,9 @@ from foldwise.compiler.artifacts import Artifact
 from foldwise.compiler.cache import cached, digest
 from foldwise.compiler.ir import Array, Derived, FileRange, Graph, Template
 from foldwise.compiler.ir.binding import Dims
-from foldwise.compiler.kernels.executable import Executable
+from foldwise.compiler.ir.script import Routine, Script, parts_of, with_parts
+from foldwise.compiler.ir.template import Probe
+from foldwise.compiler.kernels.executable import Linked
 from foldwise.compiler.kernels.weights import WeightStore
 from foldwise.compiler.open_file import OpenFile
 from foldwise.compiler.runtime.model import Model
@@ -32,7 +34,7 @@ _Skeleton = tuple[bytes, dict[bytes, tuple[int, int]]]
 
 
 class _Entry(NamedTuple):
-    executable: Executable
+    executable: Linked
     skeleton: _Skeleton
     """A later import reads this, and so needs no more of the file than it does after a fresh compile."""
     template_names: tuple[tuple[str, ...], tuple[str, ...]] | None
@@ -55,19 +57,19 @@ def compile_onnx(path: Path, dims: Dims | None, backend: Backend) -> Model:
         return compiled.pop() if compiled else model_of(_import(file, dims)[0], backend, store)
     entry: _Entry = _Unpickler(stored, file).load()
     later = _Unread(partial(_import, file, dims, entry.skeleton), *entry.template_names or ((), ()))
-    executable = entry.executable.with_weights(entry.executable.recipes, store)
-    general = executor_of(Artifact(backend.settings, later.graph, executable), backend)
+    executable = with_parts(entry.executable, lambda part: part.with_weights(part.recipes, store))
+    general = executor_of(Artifact(backend.settings, later.graph, executable), backend, store)
     return model_of(later if entry.template_names else general, backend, store, general)
 
 
-def _import(file: OpenFile, dims: Dims, skeleton: _Skeleton | None = None) -> tuple[Graph | Template, bool]:
+def _import(file: OpenFile, dims: Dims, skeleton: _Skeleton | None = None) -> tuple[Routine | Template, bool]:
     from foldwise.frontends import onnx  # slow to import
     from foldwise.frontends.onnx.skeleton import Skeleton
 
     return onnx.load_file(file, dims, skeleton and Skeleton(*skeleton))
 
 
-def _pickled(executable: Executable, source: Graph | Template, file: OpenFile) -> bytes:
+def _pickled(executable: Linked, source: Routine | Template, file: OpenFile) -> bytes:
     """Its entry, or nothing if that would be too large."""
     from foldwise.frontends.onnx.skeleton import skeleton_of
 
@@ -76,7 +78,8 @@ def _pickled(executable: Executable, source: Graph | Template, file: OpenFile) -
         return b""
     file.digest()  # it fails unless what was compiled is what the key stands for
     names = (source.input_names, source.output_names) if isinstance(source, Template) else None
-    _Pickler(stream := io.BytesIO()).dump(_Entry(replace(executable, weights=()), (content, cuts), names))
+    bare = with_parts(executable, lambda part: replace(part, weights=()))
+    _Pickler(stream := io.BytesIO()).dump(_Entry(bare, (content, cuts), names))
     return stream.getvalue()
 
 
@@ -91,17 +94,20 @@ class _Unread(Template):
         self._imported: Any = None
 
     @property
-    def open_graph(self) -> Graph:
+    def open_graph(self) -> Routine:
         return self.graph()
 
     def key(self, arrays: Mapping[str, Array]) -> Hashable:
         return self._template.key(arrays)
 
-    def instantiate(self, arrays: Mapping[str, Array]) -> Graph:
-        return self._template.instantiate(arrays)
+    def instantiate(self, arrays: Mapping[str, Array], probe: Probe) -> Routine:
+        return self._template.instantiate(arrays, probe)
 
-    def graph(self) -> Graph:
-        return source if isinstance(source := self._source(), Graph) else self._template.graph()
+    def graph(self) -> Routine:
+        return source if isinstance(source := self._source(), Graph | Script) else self._template.graph()
+
+    def with_inputs(self, names: Collection[str]) -> Template | None:
+        return self._template.with_inputs(names)
 
     @property
     def _template(self) -> Template:
@@ -117,8 +123,8 @@ class _Unread(Template):
         return self._imported
 
 
-def _owned_bytes(executable: Executable) -> int:
-    pending, total = [recipe.values for recipe in executable.recipes], 0
+def _owned_bytes(executable: Linked) -> int:
+    pending, total = [recipe.values for part in parts_of(executable) for recipe in part.recipes], 0
     while pending:
         if isinstance(values := pending.pop(), Derived):
             pending += values.operands

@@ -13,13 +13,14 @@ from foldwise.compiler.errors import ArgumentError, FormatError, UnsupportedErro
 from foldwise.compiler.files import as_path
 from foldwise.compiler.ir import Graph, Template, Tensor, graph_of
 from foldwise.compiler.ir.binding import Dims, bind, values_of
+from foldwise.compiler.ir.script import Routine, Script, one_graph, with_parts
 from foldwise.options.checks import check_dims
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from torch.export import ExportedProgram
 
-_Built: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor] | Graph | Template
+_Built: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor] | Graph | Script[Graph] | Template
 Source: TypeAlias = Union[_Built, str, os.PathLike[str], "ModelProto", "ExportedProgram"]
 
 
@@ -40,7 +41,7 @@ def is_onnx(source: Source) -> bool:
     return _has_suffix(source, ".onnx")
 
 
-def resolve(source: Source, dims: Dims | None = None) -> Graph | Template:
+def resolve(source: Source, dims: Dims | None = None) -> Routine | Template:
     """A `Template` for an ONNX or PyTorch model that leaves anything to the call."""
     check_dims(dims)
     if isinstance(source, str | os.PathLike):
@@ -58,17 +59,17 @@ def resolve(source: Source, dims: Dims | None = None) -> Graph | Template:
     resolved = _as_it_is(source)
     if not dims:
         return resolved
-    graph = resolved.graph() if isinstance(resolved, Template) else resolved
+    graph = one_graph(resolved.graph() if isinstance(resolved, Template) else resolved, "dims= on a saved model")
     return bind(graph, values_of(dims, graph.signature.symbols))
 
 
-def _as_it_is(source: Source) -> Graph | Template:
+def _as_it_is(source: Source) -> Routine | Template:
     match source:
-        case Graph() | Template():
+        case Graph() | Script() | Template():
             return source
         case Path() if is_artifact(source):
             file = ArtifactFile(source)
-            return file.source().starting_from(file.state())
+            return with_parts(file.source(), lambda graph: graph.starting_from(file.state()))
         case Path():
             if source.suffix.lower() != ".fwir" and source.is_file():
                 raise FormatError("a model file must end in .onnx, .pt2, .fwir or .fw", location=str(source))
@@ -90,6 +91,10 @@ def _as_it_is(source: Source) -> Graph | Template:
     )
 
 
-def resolve_graph(source: Source, dims: Dims | None = None) -> Graph:
+def resolve_routine(source: Source, dims: Dims | None = None) -> Routine:
     resolved = resolve(source, dims)
     return resolved.graph() if isinstance(resolved, Template) else resolved
+
+
+def resolve_graph(source: Source, dims: Dims | None = None, purpose: str = "this") -> Graph:
+    return one_graph(resolve_routine(source, dims), purpose)

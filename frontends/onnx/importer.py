@@ -1,35 +1,39 @@
-"""From ONNX nodes to IR nodes, for one set of input shapes. Subgraphs and functions are inlined."""
+"""From ONNX nodes to IR nodes, for one set of input shapes. Functions and most subgraphs are inlined."""
 
+import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from foldwise.compiler import ops
-from foldwise.compiler.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
-from foldwise.compiler.ir import Array, Constant, Graph, Input, Node, Shape, Signature, Size, TensorType, reachable
-from foldwise.compiler.ir.sizes import OpenSizeError, Symbol, provably
+from foldwise.compiler.errors import FormatError, ShapeError, UnsupportedError
+from foldwise.compiler.ir import Constant, Input, Node, Size, TensorType
+from foldwise.compiler.ir.lessons import learn
+from foldwise.compiler.ir.signature import RANDOM_KEYS
+from foldwise.compiler.ir.sizes import OpenSizeError, provably
 from foldwise.compiler.location import located
+from foldwise.compiler.nn.noise import derived_key
 from foldwise.compiler.nn.packed_integers import width_of
 from foldwise.compiler.nn.quantization import DequantizeLinear
-from foldwise.compiler.passes.loops import unrolled
-from foldwise.compiler.runtime.arguments import conform
 from foldwise.frontends.onnx import schemas
-from foldwise.frontends.onnx.call import Call, Context, TensorList, Value
+from foldwise.frontends.onnx.call import Call, Context
 from foldwise.frontends.onnx.contrib import full_name
+from foldwise.frontends.onnx.deciding import Decider
 from foldwise.frontends.onnx.operators import CONVERTERS
+from foldwise.frontends.onnx.operators.randomness import RANDOM_OPS
 from foldwise.frontends.onnx.reading import StoredModel, node_label, read_attribute, read_initializers, read_opsets
-from foldwise.frontends.onnx.rounding import round_once
+from foldwise.frontends.onnx.routines import Body, Enclosure, Imported
 from foldwise.frontends.onnx.size_arithmetic import as_node, work_out
 from foldwise.frontends.onnx.support import describe_op, supported_schema
+from foldwise.frontends.onnx.values import Value
 
 # Enough for any arithmetic on shapes. Larger constants are left to the compiler, so weights keep their names.
 _LARGEST_FOLDED = 64
-_MOST_POSITIONS = 8
 _TAKE_NARROW_INTEGERS = {
     "DequantizeLinear",
     "GatherBlockQuantized",
@@ -40,60 +44,46 @@ _TAKE_NARROW_INTEGERS = {
 }
 
 
-class NeedsInputValues(ArgumentError):
-    """The graph depends on the values of an input, and there are none yet."""
-
-
-@dataclass
-class Arguments:
-    """The arrays of the call that a graph is being built for, if any, and the inputs whose values it has read."""
-
-    arrays: Mapping[str, Array] | None
-    read: set[str] = field(default_factory=set)
-    positions: dict[str, Shape] = field(default_factory=dict)
-    """With no arrays, the open sizes that stand for the elements of each input that moves a window."""
-    sizes: dict[str, int] = field(default_factory=dict)
-    """What earlier imports have learnt of those, by name."""
-
-    def value_of(self, source: Input, is_position: bool) -> Array:
-        is_small = source.type.rank <= 1 and not source.type.is_open and source.type.size <= _MOST_POSITIONS
-        if self.arrays is None and is_position and is_small and source.type.dtype.is_integer:
-            names = [f"{source.name}[{number}]" for number in range(source.type.size)]
-            sizes = tuple(self.sizes.setdefault(name, Symbol(name, usual=0).size) for name in names)
-            self.positions[source.name] = sizes
-            return np.array(sizes, object).reshape(source.type.shape)
-        if source.type.rank > 1:
-            raise UnsupportedError(
-                f"a shape or a branch here depends on the data in input {source.name!r}, which is {source.type}; "
-                "only scalar and vector inputs may decide those"
-            )
-        if self.arrays is None:
-            raise NeedsInputValues(
-                f"the graph depends on the values of input {source.name!r}, so it can be built only at a call",
-                hint="make that input an initialiser",
-            )
-        self.read.add(source.name)
-        on_host = np.asarray(self.arrays[source.name])
-        return conform(source.name, on_host, source.type).reshape(source.type.shape).copy()
-
-
-def import_graph(model: StoredModel, types: Mapping[str, TensorType], arguments: Arguments) -> Graph:
+def import_model(model: StoredModel, types: Mapping[str, TensorType], decider: Decider) -> Imported:
     with located(model.name):
         inputs = {name: Input(name, each)() for name, each in types.items()}
-        scope = Scope(model, arguments, ChainMap({**model.weights, **inputs}), model.opsets, {}, f"{model.name}:")
+        values = ChainMap[str, Value | None]({**model.weights, **inputs})
+        scope = Scope(model, decider, values, model.opsets, {}, f"{model.name}:", lambda: inputs[RANDOM_KEYS])
         scope.convert_all(model.graph.node)
         outputs = {}
         for output in model.graph.output:
             value = scope.lookup(output.name)
-            if isinstance(value, TensorList):
-                raise UnsupportedError(f"output {output.name!r} is a sequence; only tensors are supported")
+            if not isinstance(value, Node):
+                raise UnsupportedError(
+                    f"output {output.name!r} is a sequence or an optional; only tensors are supported"
+                )
             if (width := width_of(value)) < 8:
                 raise UnsupportedError(f"output {output.name!r} has integers of {width} bits, which are not supported")
             outputs[str(output.name)] = value
-        outputs = round_once(outputs)
-        results = {name: y.type for name, y in outputs.items()}
-        signature = Signature(dict(types), results, {}, dict(arguments.positions), tuple(dict.fromkeys(scope.margins)))
-        return Graph(outputs, list(inputs.values()), signature=signature)
+        return Imported(inputs, outputs, decider)
+
+
+class _Captured(dict[str, Value | None]):
+    """The names around a body, whose values enter it when they are first used."""
+
+    def __init__(self, outer: Mapping[str, Value | None], enclosure: Enclosure) -> None:
+        self._outer, self._enclosure = outer, enclosure
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._outer
+
+    def __missing__(self, name: str) -> Value | None:
+        value: Value | None = self._inside(self._outer[name])
+        return value
+
+    def _inside(self, value: Any) -> Any:
+        if isinstance(value, Node):
+            return self._enclosure.capture(value)
+        if isinstance(value, tuple):
+            return tuple(map(self._inside, value))
+        if isinstance(value, Value):
+            return replace(value, **{each.name: self._inside(getattr(value, each.name)) for each in fields(value)})
+        return value
 
 
 @dataclass(frozen=True)
@@ -101,31 +91,46 @@ class Scope(Context):
     """A graph or function body that is being imported."""
 
     model: StoredModel
-    arguments: Arguments
+    decider: Decider
     values: ChainMap[str, Value | None]
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto]  # of the call to the function that this is in
     prefix: str
+    random_keys: Callable[[], Node]
     # Nodes of a body that ONNX defines are not in the user's file, so they all get the location of the op.
     location: str | None = None
-    margins: list[int] = field(default_factory=list)  # shared by all scopes of a model
+    draws: Iterator[int] = field(default_factory=itertools.count)  # shared by all scopes of a model
 
-    def assume(self, *margins: int) -> None:
-        self.margins.extend(each for each in margins if not provably(each >= 0))
-
-    def value(self, node: Node, *, is_position: bool = False) -> Array:
-        node = unrolled([node])[node]  # one result of a loop may need few of its operands
-        inputs = [each for each in reachable([node]) if isinstance(each.op, Input)]
-        return work_out(node, {each: self.arguments.value_of(cast(Input, each.op), is_position) for each in inputs})
-
-    def run(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+    def run(self, graph: GraphProto, arguments: Sequence[Value], round: Node | None = None) -> list[Value]:
         weights = read_initializers(graph, self.model.data)
         names = [each.name for each in graph.input if each.name not in weights]
         if len(names) != len(arguments):
             raise FormatError(f"the subgraph takes the inputs {names}, but is given {len(arguments)}")
-        inner = replace(self, values=self.values.new_child({**weights, **dict(zip(names, arguments, strict=True))}))
+        inner = replace(
+            self,
+            values=self.values.new_child({**weights, **dict(zip(names, arguments, strict=True))}),
+            random_keys=lambda: derived_key(self.random_keys(), round) if round else self.random_keys(),
+        )
         inner.convert_all(graph.node)
         return [inner.lookup(each.name) for each in graph.output]
+
+    def enclose(self, build: Callable[[Context, Enclosure], Mapping[str, Node]]) -> Body:
+        def attempt(sizes: dict[str, int]) -> tuple[Enclosure, Mapping[str, Node]]:
+            enclosure = Enclosure(self.open_decider, sizes)
+            inner = replace(
+                self,
+                decider=enclosure.decider,
+                values=ChainMap({}, _Captured(self.values, enclosure)),
+                random_keys=lambda: enclosure.capture(self.random_keys()),
+            )
+            return enclosure, build(inner, enclosure)
+
+        (enclosure, outputs), margins = learn(attempt, {})
+        return enclosure.close(outputs, margins)
+
+    def random_key(self, seed: float | None) -> Node:
+        key = ops.reshape(ops.narrow(self.random_keys(), 0, seed is not None, 1), ())
+        return derived_key(key, next(self.draws) if seed is None else int(np.float64(seed).view(np.uint64)))
 
     def lookup(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
@@ -204,7 +209,11 @@ class Scope(Context):
             raise ShapeError(f"{schema.name} cannot take the inputs {found} with these attributes: {error}") from error
         results = [result] if isinstance(result, Value) else result
         is_subgraph = any(each.HasField("g") for each in attributes.values())
-        if is_subgraph or not all(operand is None or _is_small_constant(operand) for operand in operands):
+        if (
+            is_subgraph
+            or schema.name in RANDOM_OPS
+            or not all(operand is None or _is_small_constant(operand) for operand in operands)
+        ):
             return results
         return [_folded(each) for each in results]
 
@@ -218,7 +227,7 @@ def _is_small_constant(value: Value) -> bool:
 
 
 def _folded(value: Value) -> Value:
-    if isinstance(value, TensorList) or not provably(value.size <= _LARGEST_FOLDED):
+    if not isinstance(value, Node) or not provably(value.size <= _LARGEST_FOLDED):
         return value
     if isinstance(value.op, Constant | DequantizeLinear) or width_of(value) < 8:  # later ops look at how it is stored
         return value

@@ -3,7 +3,7 @@
 That is more accurate than rounding after each op, and leaves no cast between ops that the compiler would fuse.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from foldwise.compiler import ops
@@ -26,12 +26,12 @@ def stated_cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else _StatedCast(dtype)(x)
 
 
-def round_once(outputs: Mapping[str, Node]) -> dict[str, Node]:
-    """`outputs`, rounded to 16 bits only at themselves and at the casts that the model states."""
-    rebuilt, rounded = _rebuilt(outputs.values(), {}, {}), {}
-    for name, node in outputs.items():
+def round_once(results: Sequence[Node]) -> dict[Node, Node]:
+    """Each of `results`, rounded to 16 bits only at itself and at the casts that the model states."""
+    rebuilt, rounded = _rebuilt(results, {}, {}), {}
+    for node in results:
         with located(node.loc):
-            rounded[name] = ops.cast(rebuilt[node], node.dtype)
+            rounded[node] = ops.cast(rebuilt[node], node.dtype)
     return rounded
 
 

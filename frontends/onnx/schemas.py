@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 from foldwise.compiler.errors import FormatError, ShapeError
 from foldwise.compiler.ir import Node
 from foldwise.compiler.ir.sizes import is_open
-from foldwise.frontends.onnx.call import TensorList, Value
+from foldwise.frontends.onnx.values import Absent, AnyList, TensorList, Value
 
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
 
@@ -39,7 +39,7 @@ def check_operands(schema: OpSchema, operands: Sequence[Value | None]) -> None:
         name, is_optional, kinds = formals[min(position, len(formals) - 1)]
         if operand is None and not is_optional:
             raise FormatError(f"{schema.name} needs the input {name!r}, but the node leaves it out")
-        kind = "sequence" if isinstance(operand, TensorList) else "tensor"
+        kind = "sequence" if isinstance(operand, AnyList) else "optional" if isinstance(operand, Absent) else "tensor"
         if operand is not None and kind not in kinds:
             raise ShapeError(f"the input {name!r} of {schema.name} cannot be a {kind}")
 
@@ -47,9 +47,13 @@ def check_operands(schema: OpSchema, operands: Sequence[Value | None]) -> None:
 @cache
 def _formal_inputs(schema: OpSchema) -> list[tuple[str, bool, set[str]]]:
     return [
-        (formal.name, formal.option == _OPTIONAL, {"sequence" if "seq(" in each else "tensor" for each in formal.types})
+        (formal.name, formal.option == _OPTIONAL, {kind for each in formal.types for kind in _kinds_in(each)})
         for formal in schema.inputs
     ]
+
+
+def _kinds_in(type_name: str) -> list[str]:
+    return ["sequence" if "seq(" in type_name else "tensor", *["optional"] * type_name.startswith("optional")]
 
 
 def function_body(

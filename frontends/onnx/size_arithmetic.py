@@ -48,7 +48,7 @@ def work_out(node: Node, given: Mapping[Node, Array]) -> Array:
     if not node.is_open and not any(array.dtype == object for array in given.values()):
         return evaluate([node], given)[0]
     values = dict(given)
-    for each in reachable([node]):
+    for each in reachable([node], until=given):
         if each not in values:
             values[each] = _plain(_step(each, [values[operand] for operand in each.operands]), each.dtype)
     if any(isinstance(value, Ratio) for value in values[node].flat):

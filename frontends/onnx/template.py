@@ -1,22 +1,30 @@
-"""What a model leaves open: named dimensions, and the values of inputs that decide a shape."""
+"""What a model leaves open: its dimensions, and the values that decide a shape."""
 
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnx import ValueInfoProto
+from onnx import NodeProto, ValueInfoProto
 
 from foldwise.compiler.errors import ArgumentError, Error, FormatError, ShapeError, UnsupportedError
-from foldwise.compiler.ir import Array, DType, Graph, Shape, Template, TensorType
+from foldwise.compiler.ir import Array, DType, Shape, Template, TensorType
 from foldwise.compiler.ir.binding import Dims, values_of
-from foldwise.compiler.ir.lessons import learn_graph
+from foldwise.compiler.ir.lessons import learn
+from foldwise.compiler.ir.script import Routine
+from foldwise.compiler.ir.signature import RANDOM_KEYS
 from foldwise.compiler.ir.sizes import USUAL_HINT, Symbol, is_open, limits
+from foldwise.compiler.ir.template import Probe
 from foldwise.compiler.location import located
-from foldwise.frontends.onnx.importer import Arguments, NeedsInputValues, import_graph
+from foldwise.frontends.onnx.deciding import EveryCall, NeedsCall, OneCall
+from foldwise.frontends.onnx.importer import import_model
+from foldwise.frontends.onnx.operators.randomness import RANDOM_OPS
 from foldwise.frontends.onnx.reading import StoredModel, read_dtype
+from foldwise.frontends.onnx.routines import Imported
 
 _USUAL_BATCH, _USUAL_SIDE = 2, 256
+_PLACEHOLDERS = ("", "?", "*", "-1", "none", "null", "n/a", "unk", "unknown", "dynamic")
+"""What converters call any size that they do not know."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +36,15 @@ class _Declared:
 
 
 class OnnxTemplate(Template):
-    def __init__(self, model: StoredModel, dims: Dims) -> None:
-        self._model = model
+    def __init__(self, model: StoredModel, dims: Dims, replaced: Collection[str] = ()) -> None:
+        """The inputs that are `replaced` have an initialiser, which is not used."""
+        self._model, self._given_dims = model, dims
+        self.optional_names = {each.name for each in model.graph.input if each.name in model.weights}
         with located(model.name):
-            self._declared = {
-                each.name: _declared(each) for each in model.graph.input if each.name not in model.weights
-            }
+            inputs = (each for each in model.graph.input if each.name in replaced or each.name not in model.weights)
+            self._declared = {each.name: _declared(each, dims) for each in inputs}
+            if _is_random([*model.graph.node, *(node for each in model.functions for node in each.node)]):
+                self._declared[RANDOM_KEYS] = _Declared(DType.u64, (2,))
             for output in model.graph.output:
                 _check_is_tensor(output, "output")
             names = [size for each in self._declared.values() for size in each.shape or () if isinstance(size, str)]
@@ -53,18 +64,22 @@ class OnnxTemplate(Template):
         shapes = tuple(arrays[name].shape for name in self.input_names)
         return shapes, tuple((name, arrays[name].dtype, arrays[name].tobytes()) for name in self._deciding)
 
-    def instantiate(self, arrays: Mapping[str, Array]) -> Graph:
-        """Only importing shows which inputs decide a shape."""
-        arguments = Arguments(arrays)
+    def instantiate(self, arrays: Mapping[str, Array], probe: Probe) -> Routine:
+        """Only importing shows which inputs decide a shape. Axes with one name may differ, if the ops allow it."""
+        decider, types = OneCall(arrays, probe), self._types(arrays, names_agree=False)
         with self._lock:
-            graph = import_graph(self._model, self._types(arrays), arguments)
-            self._deciding = sorted(arguments.read.union(self._deciding))
-        return graph
+            try:
+                routine = import_model(self._model, types, decider).routine()
+            except ShapeError:
+                self._types(arrays, names_agree=True)  # which is the likelier cause
+                raise
+            self._deciding = sorted(decider.read.union(self._deciding))
+        return routine
 
-    def graph(self) -> Graph:
-        if isinstance(self._opened, Graph):
+    def graph(self) -> Routine:
+        if not isinstance(self._opened, Error):
             return self._opened
-        if not self.unbound:
+        if not self.unbound or isinstance(self._opened, NeedsCall):
             raise self._opened
         raise ArgumentError(
             f"these dimensions have no size yet, and the model cannot be built without: {', '.join(self.unbound)}",
@@ -72,51 +87,62 @@ class OnnxTemplate(Template):
             location=self._model.name,
         )
 
+    def with_inputs(self, names: Collection[str]) -> "OnnxTemplate | None":
+        return OnnxTemplate(self._model, self._given_dims, names) if self.optional_names.issuperset(names) else None
+
     @property
-    def open_graph(self) -> Graph | None:
-        return self._opened if isinstance(self._opened, Graph) else None
+    def open_graph(self) -> Routine | None:
+        return None if isinstance(self._opened, Error) else self._opened
 
     @cached_property
-    def _opened(self) -> Graph | Error:
+    def _opened(self) -> Routine | Error:
         if any(each.shape is None for each in self._declared.values()):
             return ArgumentError("the rank of an input is not known")
-        positions: dict[str, Shape] = {}
+        deciders: list[EveryCall] = []
 
-        def build(sizes: dict[str, int]) -> Graph:
-            types = {name: _bound(each, sizes) for name, each in self._declared.items()}
-            positions.clear()
-            return import_graph(self._model, types, Arguments(None, sizes=sizes, positions=positions))
+        def build(sizes: dict[str, int]) -> Imported:
+            deciders.append(EveryCall(sizes))
+            return import_model(self._model, {n: _bound(x, sizes) for n, x in self._declared.items()}, deciders[-1])
 
         try:
-            return learn_graph(build, self._sizes)
+            imported, margins = learn(build, self._sizes)
+            with located(self._model.name):
+                return imported.routine(margins)
         except Error as error:
-            if not (self.unbound or positions or isinstance(error, NeedsInputValues)):
+            if not (self.unbound or deciders[-1].has_open_data or isinstance(error, NeedsCall)):
                 raise
             return error
 
-    def _types(self, arrays: Mapping[str, Array]) -> dict[str, TensorType]:
-        dims = dict(self._dims)
-        types = {}
+    def _types(self, arrays: Mapping[str, Array], names_agree: bool) -> dict[str, TensorType]:
+        dims, types = dict(self._dims), {}
         for name, declared in self._declared.items():
             shape = arrays[name].shape
             if declared.shape is not None:
-                _match(name, shape, declared.shape, dims)
+                _match(name, shape, declared.shape, dims if names_agree else dict(self._dims), names_agree)
+            for each, size in zip(declared.shape or (), shape, strict=False):
+                least, most = limits(self._sizes[each]) if isinstance(each, str) else (size, size)
+                if not least <= size <= most:
+                    raise ShapeError(f"the size {each!r} must be from {least} to {most}, but is {size}")
             types[name] = TensorType(declared.dtype, shape)
-        for name, size in dims.items():
-            least, most = limits(self._sizes[name])
-            if not least <= size <= most:
-                raise ShapeError(f"the size {name!r} must be from {least} to {most}, but is {size}")
         return types
 
 
-def _match(name: str, shape: Shape, declared: tuple[int | str, ...], dims: dict[str, int]) -> None:
-    """Check an input's shape, and add to `dims` the names that it is the first to bind."""
+def _match(name: str, shape: Shape, declared: tuple[int | str, ...], dims: dict[str, int], binds: bool) -> None:
+    """Check an input's shape. If it `binds`, it adds to `dims` the names that it is the first to have."""
     needed = ", ".join(f"{size}={dims[size]}" if size in dims else str(size) for size in declared)
+    look_up = dims.setdefault if binds else dims.get
     if len(shape) != len(declared) or any(
-        size != (dims.setdefault(each, size) if isinstance(each, str) else each)
+        size != (look_up(each, size) if isinstance(each, str) else each)
         for size, each in zip(shape, declared, strict=True)
     ):
         raise ShapeError(f"input {name!r} has shape {shape}, but the model needs ({needed})")
+
+
+def _is_random(nodes: Iterable[NodeProto]) -> bool:
+    return any(
+        node.op_type in RANDOM_OPS or any(_is_random(each.g.node) for each in node.attribute if each.HasField("g"))
+        for node in nodes
+    )
 
 
 def _bound(declared: _Declared, dims: Mapping[str, int]) -> TensorType:
@@ -124,18 +150,23 @@ def _bound(declared: _Declared, dims: Mapping[str, int]) -> TensorType:
     return TensorType(declared.dtype, tuple(sizes))
 
 
-def _declared(info: ValueInfoProto) -> _Declared:
+def _declared(info: ValueInfoProto, dims: Dims) -> _Declared:
+    """A name that the first axis shares with another says nothing of their sizes, unless the user gives it one."""
     _check_is_tensor(info, "input")
     tensor = info.type.tensor_type
     dtype = read_dtype(tensor.elem_type, f"input {info.name!r}")
     if not tensor.HasField("shape"):
         return _Declared(dtype, None)
     sizes: list[int | str] = []
-    for axis, dim in enumerate(tensor.shape.dim):
+    names = [str(dim.dim_param) for dim in tensor.shape.dim]
+    for axis, (dim, name) in enumerate(zip(tensor.shape.dim, names, strict=True)):
+        is_placeholder = name.lower() in _PLACEHOLDERS or (
+            name == names[0] and names.count(name) > 1 and len(names) > 2
+        )
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             sizes.append(dim.dim_value)
         else:
-            sizes.append(f"{info.name}.{axis}" if dim.dim_param in ("", "?") else str(dim.dim_param))
+            sizes.append(f"{info.name}.{axis}" if is_placeholder and name not in dims else name)
     return _Declared(dtype, tuple(sizes))
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from foldwise.compiler.errors import ArgumentError, Error, ShapeError, UnsupportedError
 from foldwise.compiler.ir import Array, Graph, Signature, Template
 from foldwise.compiler.ir.lessons import learn_graph
+from foldwise.compiler.ir.template import Probe
 from foldwise.compiler.runtime.arguments import check_shape
 
 
@@ -44,7 +45,7 @@ class TracedTemplate(Template):
         shapes = (arrays[name].shape for name in self.input_names)
         return *shapes, *(arrays[name].tobytes() for name in self._declared.positions)
 
-    def instantiate(self, arrays: Mapping[str, Array]) -> Graph:
+    def instantiate(self, arrays: Mapping[str, Array], probe: Probe) -> Graph:
         for name, needed in self._declared.inputs.items():
             if not needed.is_open:
                 check_shape(name, arrays[name].shape, needed)

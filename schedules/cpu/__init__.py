@@ -10,6 +10,7 @@ from foldwise.compiler.ir import Graph
 from foldwise.compiler.kernels import Kernel
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
 from foldwise.compiler.kernels.executable import Executable
+from foldwise.compiler.passes.top_k import select_top_k
 from foldwise.compiler.runtime.cpu import CpuExecutor
 from foldwise.compiler.runtime.executor import Executor
 from foldwise.compiler.tvm_imports import import_tvm
@@ -39,7 +40,7 @@ class CpuBackend(Backend):
         return sharing
 
     def adapt(self, graph: Graph) -> Graph:
-        return graph
+        return select_top_k(graph)
 
     def generate(self, kernel: Kernel, symbol: str, knobs: Knobs) -> CompiledKernel:
         import_tvm()

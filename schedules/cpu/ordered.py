@@ -1,10 +1,11 @@
-"""Scan, scatter and argsort: workers share the lines, and a vector spans neighbouring ones where it can."""
+"""Ops that go along an axis in order: workers share the lines, and a vector spans neighbouring ones where it can."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from foldwise.compiler.codegen.ordered import Lines, emit_argsort, emit_scan, emit_scatter, scatter_base
+from foldwise.compiler.codegen.ordered import Lines, emit_argsort, emit_partition, emit_scan, emit_scatter, scatter_base
+from foldwise.compiler.codegen.selecting import emit_suppress, emit_top_k, heap_words
 from foldwise.compiler.codegen.terms import i64
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.sizes import common_factor, hint
@@ -36,6 +37,30 @@ def write_argsort(plan: CpuPlan) -> None:
     cycles = 10 * hint(plan.kernel.loop.extent) * hint(count).bit_length()
     with _each_line(plan, lines, 1, cycles) as (scope, team):
         emit_argsort(scope, lines, plan.scratch(scope, team, DType.i64, 2 * count), i64(0))
+
+
+def against_partition(plan: CpuPlan) -> str | None:
+    return None if plan.kernel.operands[0].value.dtype is DType.bool else "it does not sort bools"
+
+
+def write_partition(plan: CpuPlan) -> None:
+    lines = Lines.of(plan.kernel)
+    with _each_line(plan, lines, 1, cycles=2 * hint(plan.kernel.loop.extent)) as (scope, _):
+        emit_partition(scope, lines)
+
+
+def write_top_k(plan: CpuPlan) -> None:
+    lines = Lines.of(plan.kernel)
+    cycles = hint(plan.kernel.operands[0].loop.extent) / 4 + 200 * hint(plan.kernel.loop.extent)
+    with _each_line(plan, lines, 1, cycles) as (scope, team):
+        emit_top_k(scope, lines, plan.scratch(scope, team, DType.i64, heap_words(lines)))
+
+
+def write_suppress(plan: CpuPlan) -> None:
+    lines = Lines.of(plan.kernel)
+    with _each_line(plan, lines, 1, cycles=20 * hint(plan.kernel.operands[0].loop.extent)) as (scope, team):
+        heap = plan.scratch(scope, team, DType.i64, heap_words(lines))
+        emit_suppress(scope, lines, heap, plan.scratch(scope, team, DType.f32, 4 * plan.kernel.shape[1]), i64(0))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The CPU's schedule rules, in the order in which they are asked."""
 
-from foldwise.compiler.ops import Argsort, Attention, Conv, Matmul, Scan, Scatter
+from foldwise.compiler.ops import Argsort, Attention, Conv, Matmul, Scan, Scatter, Suppress, TopK
 from foldwise.schedules.contractions import CONTRACTIONS
 from foldwise.schedules.cpu import (
     attention,
@@ -27,6 +27,9 @@ RULES: Rules[CpuPlan] = (
     Rule("attention", Attention, attention.write_attention),
     Rule("scan", Scan, ordered.write_scan),
     Rule("scatter", Scatter, ordered.write_scatter),
+    Rule("partition", Argsort, ordered.write_partition, ordered.against_partition),
     Rule("argsort", Argsort, ordered.write_argsort),
+    Rule("top-k", TopK, ordered.write_top_k),
+    Rule("suppress", Suppress, ordered.write_suppress),
     Rule("loops", object, nests.write_kernel),
 )

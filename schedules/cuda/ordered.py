@@ -1,4 +1,4 @@
-"""Scan, scatter and argsort."""
+"""Scan, scatter, argsort and non-maximum suppression."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from foldwise.compiler.codegen.ordered import Lines, emit_scan, emit_scatter, precedes, scatter_base
+from foldwise.compiler.codegen.selecting import emit_suppress, heap_words
 from foldwise.compiler.codegen.terms import Term, convert, lift, literal, quotient, select
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Loop, flat
@@ -66,6 +67,15 @@ def write_scatter(plan: CudaPlan) -> None:
         nest_phase(plan, [plan.kernel.loop], scatter_base(lines))
     with _thread_for_each(plan, [lines.before, lines.after]) as scope:
         emit_scatter(scope, lines)
+
+
+def write_suppress(plan: CudaPlan) -> None:
+    """A thread for each line."""
+    lines = Lines.of(plan.kernel)
+    heap = plan.workspace(DType.i64, lines.before.extent * heap_words(lines))
+    kept = plan.workspace(DType.f32, 4 * plan.kernel.loop.extent)
+    with _thread_for_each(plan, [lines.before, lines.after]) as scope:
+        emit_suppress(scope, lines, heap, kept, convert(scope.index(lines.before.index), "int64"))
 
 
 def write_argsort(plan: CudaPlan) -> None:

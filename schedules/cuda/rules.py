@@ -1,6 +1,6 @@
 """The GPU's schedule rules, in the order in which they are asked."""
 
-from foldwise.compiler.ops import Argsort, Attention, Conv, Scan, Scatter
+from foldwise.compiler.ops import Argsort, Attention, Conv, Scan, Scatter, Suppress
 from foldwise.schedules.contractions import CONTRACTIONS
 from foldwise.schedules.cuda import attention, matmul, nests, ordered, reductions, transposes
 from foldwise.schedules.cuda.plan import CudaPlan
@@ -16,6 +16,7 @@ RULES: Rules[CudaPlan] = (
     Rule("scan", Scan, ordered.write_scan),
     Rule("scatter", Scatter, ordered.write_scatter),
     Rule("argsort", Argsort, ordered.write_argsort),
+    Rule("suppress", Suppress, ordered.write_suppress),
     Rule("rows", object, reductions.write_rows, reductions.against_rows),
     FindingRule("transpose", object, transposes.write_transpose, transposes.find),
     Rule("threads", object, nests.write_kernel),

@@ -2,17 +2,21 @@
 
 from foldwise.frontends.onnx.call import CONVERTERS
 from foldwise.frontends.onnx.operators import (  # noqa: F401
-    control,
+    branches,
     elementwise,
     grouped_weights,
     indexing,
+    loops,
     normalization,
     products,
     qlinear,
     quantization,
+    randomness,
     recurrent,
     reductions,
     sampling,
+    selection,
+    sequences,
     shapes,
     signal,
     sources,

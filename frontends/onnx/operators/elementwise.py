@@ -12,9 +12,10 @@ from foldwise.compiler.nn.division import as_divisor, floored_remainder
 from foldwise.compiler.nn.normalization import log_partition
 from foldwise.compiler.nn.precision import in_f32, widen
 from foldwise.frontends.onnx import idioms
-from foldwise.frontends.onnx.call import Call, Value, converts
+from foldwise.frontends.onnx.call import Call, converts
 from foldwise.frontends.onnx.reading import read_dtype
 from foldwise.frontends.onnx.rounding import stated_cast
+from foldwise.frontends.onnx.values import Value
 
 _SAME_NAME = (
     *("Abs", "Acos", "Acosh", "Add", "And", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf"),

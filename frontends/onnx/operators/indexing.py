@@ -90,27 +90,16 @@ def tensor_scatter(call: Call, cache: Node, update: Node, starts: Node | None = 
     return ops.scatter(cache, places, update, axis)
 
 
-@converts("Compress", limits="the condition must be known at import")
-def compress(call: Call, x: Node, condition: Node) -> Node:
-    kept = np.flatnonzero(call.context.value(condition))
-    if "axis" not in call.attributes:
-        x = ops.reshape(x, [x.size])
-    axis = ops.axis_of(x, call.get("axis", 0))
-    if kept.size and kept[-1] >= x.shape[axis]:
-        raise ShapeError(f"the condition keeps index {kept[-1]}, which is past the end of axis {axis} of {x.type}")
-    return ops.take(x, ops.constant(kept), axis)
-
-
 @converts("TopK")
 def top_k(call: Call, x: Node, *unused: Node) -> list[Node]:
     order = ops.argsort(x, call["axis"], descending=call.get("largest", 1))
-    indices = ops.narrow(order, call["axis"], 0, call.scalar("K" if call.version >= 10 else "k"))
+    indices = ops.narrow(order, call["axis"], 0, call.scalar("K" if call.version >= 10 else "k", is_size=True))
     return [ops.gather(x, indices, call["axis"]), indices]
 
 
 @converts("OneHot")
 def one_hot(call: Call, indices: Node, classes: Node, values: Node) -> Node:
-    depth, axis = call.scalar("depth"), call["axis"]
+    depth, axis = call.scalar("depth", is_size=classes.dtype.is_integer), call["axis"]
     depth = depth if is_open(depth) else int(depth)
     if not -indices.rank - 1 <= axis <= indices.rank or values.shape != (2,):
         raise ShapeError(f"OneHot of {indices.type} cannot use axis {axis} and the values {values.type}")

@@ -21,7 +21,7 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
 
 @converts("Reshape")
 def reshape(call: Call, x: Node, shape: Node) -> Node:
-    sizes = call.numbers("shape")
+    sizes = call.numbers("shape", is_size=True)
     if not call.get("allowzero"):
         for axis, size in enumerate(sizes):
             if is_open(size):  # it stands for itself unless it is 0, and then too if the size that it copies is
@@ -29,6 +29,9 @@ def reshape(call: Call, x: Node, shape: Node) -> Node:
         sizes = [x.type.extent(axis) if size == 0 else size for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1 and is_open(x.size, known := -math.prod(sizes)) and known != 0:
         sizes[sizes.index(-1)] = x.size // known  # if that leaves a rest, the error says what must divide
+    if (count := math.prod(sizes)) != x.size and -1 not in sizes and call.context.decider.is_measured(count):
+        call.context.assume(x.size - count, count - x.size)  # no lesson can say that a product is some number
+        x = ops.narrow(ops.reshape(x, [x.size]), 0, 0, count)
     return ops.reshape(x, sizes)
 
 
@@ -71,12 +74,12 @@ def transpose(call: Call, x: Node) -> Node:
 
 @converts("Expand")
 def expand(call: Call, x: Node, shape: Node) -> Node:
-    return ops.broadcast(x, ops.broadcast_shapes(x.shape, tuple(call.numbers("shape"))))
+    return ops.broadcast(x, ops.broadcast_shapes(x.shape, tuple(call.numbers("shape", is_size=True))))
 
 
 @converts("Tile")
 def tile(call: Call, x: Node, repeats: Node) -> Node:
-    return ops.tile(x, call.numbers("repeats"))
+    return ops.tile(x, call.numbers("repeats", is_size=True))
 
 
 @converts("Concat")
@@ -89,7 +92,7 @@ def split(call: Call, x: Node, *unused: Node | None) -> list[Node]:
     length, count = x.shape[ops.axis_of(x, call["axis"])], call.output_count
     chunk = -(-length // count)
     ends = [*(smaller(chunk * part, length) for part in range(count)), length]
-    sizes = call.static("split") or [end - start for start, end in itertools.pairwise(ends)]
+    sizes = call.static("split", is_size=True) or [end - start for start, end in itertools.pairwise(ends)]
     return split_into(x, call["axis"], sizes)
 
 
@@ -103,7 +106,7 @@ def split_into(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
 
 @converts("Slice")
 def strided_slice(call: Call, x: Node, *unused: Node | None) -> Node:
-    starts, ends = (call.numbers(name, is_position=True) for name in ("starts", "ends"))
+    starts, ends = (call.numbers(name, is_size=True) for name in ("starts", "ends"))
     axes = distinct_axes(call.static("axes") or range(len(starts)), x.rank)
     steps = call.static("steps") or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
@@ -123,7 +126,7 @@ def strided_slice(call: Call, x: Node, *unused: Node | None) -> Node:
 def _place(call: Call, index: int, length: int, least: int, most: int) -> int:
     """An open index into a fixed axis is taken to be inside it, as a position in a table is. Each call checks that."""
     place = index + length if index < 0 else index
-    if is_open(length) or not is_open(place):
+    if is_open(length) or not is_open(place) or call.context.decider.is_measured(place):
         return smaller(larger(place, least), most)
     call.context.assume(place - least, most - place)
     return place
@@ -131,7 +134,7 @@ def _place(call: Call, index: int, length: int, least: int, most: int) -> int:
 
 @converts("Pad")
 def pad(call: Call, x: Node, pads: Node | None = None, value: Node | None = None, *unused: Node | None) -> Node:
-    amounts = call.numbers("pads")
+    amounts = call.numbers("pads", is_size=True)
     axes = distinct_axes(call.static("axes") or range(x.rank), x.rank)
     if len(amounts) != 2 * len(axes):
         raise ShapeError(f"padding the axes {axes} of {x.type} needs {2 * len(axes)} pads, but found {amounts}")

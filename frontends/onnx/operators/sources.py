@@ -1,4 +1,4 @@
-"""Ops whose results are known at import."""
+"""Ops that make a tensor from its shape and a few numbers."""
 
 import math
 
@@ -7,8 +7,11 @@ import numpy as np
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError, UnsupportedError
 from foldwise.compiler.ir import DType, Node
-from foldwise.compiler.ir.sizes import is_open, larger
+from foldwise.compiler.ir.sizes import USUAL_HINT, OpenSizeError, is_open, larger
+from foldwise.compiler.nn.division import as_divisor
+from foldwise.compiler.nn.precision import widen
 from foldwise.frontends.onnx.call import Call, converts
+from foldwise.frontends.onnx.deciding import NeedsCall
 from foldwise.frontends.onnx.reading import read_dtype
 from foldwise.frontends.onnx.size_arithmetic import as_node
 
@@ -32,7 +35,7 @@ def constant(call: Call) -> Node:
 @converts("ConstantOfShape")
 def constant_of_shape(call: Call, shape: Node) -> Node:
     value = ops.reshape(ops.constant(call.get("value", np.float32(0))), ())
-    return ops.broadcast(value, call.numbers("input"))
+    return ops.broadcast(value, call.numbers("input", is_size=True))
 
 
 @converts("Shape")
@@ -47,8 +50,28 @@ def size_of(call: Call, x: Node) -> Node:
 
 
 @converts("Range")
-def number_range(call: Call, first: Node, *unused: Node) -> Node:
-    start, limit, delta = map(call.scalar, ("start", "limit", "delta"))
+def number_range(call: Call, first: Node, *rest: Node) -> Node:
+    try:
+        return _range_of_sizes(call, first)
+    except (NeedsCall, OpenSizeError) as error:
+        if isinstance(error, OpenSizeError) and error.margin is not None:
+            raise
+    start, limit, delta = (ops.reshape(x, ()) for x in (first, *rest))
+    if first.dtype.is_float:
+        span = ops.div(*(ops.cast(x, DType.f64) for x in (ops.sub(widen(limit), widen(start)), delta)))
+        count = ops.cast(ops.apply("ceil", span), DType.i64)
+    else:
+        span, stride = (ops.cast(x, DType.i64) for x in (ops.sub(limit, start), as_divisor(delta, "Range")))
+        count = ops.div(ops.sub(ops.add(span, stride), ops.apply("sign", stride)), stride)
+    length = call.context.value(ops.apply("max", count, 0), USUAL_HINT).item()
+    steps = ops.cast(ops.iota((length,), 0), first.dtype.arithmetic)
+    return ops.cast(ops.add(ops.mul(steps, widen(delta)), widen(start)), first.dtype)
+
+
+def _range_of_sizes(call: Call, first: Node) -> Node:
+    """A limit that is measured by itself stays related to its other uses."""
+    start, delta = call.scalar("start"), call.scalar("delta")
+    limit = call.scalar("limit", is_size=first.dtype.is_integer)
     if delta == 0:
         raise ShapeError("Range needs a delta that is not zero")
     if first.dtype.is_float and is_open(start, limit) and (start, delta) == (0, 1):
@@ -65,8 +88,3 @@ def eye_like(call: Call, x: Node) -> Node:
         raise ShapeError(f"EyeLike needs a matrix, but found {x.type}")
     on_diagonal = ops.apply("eq", ops.sub(ops.iota(x.shape, 1), ops.iota(x.shape, 0)), call["k"])
     return ops.cast(on_diagonal, read_dtype(call["dtype"]) if "dtype" in call.attributes else x.dtype)
-
-
-@converts("NonZero", limits="the operand must be known at import")
-def non_zero(call: Call, x: Node) -> Node:
-    return ops.constant(np.argwhere(call.context.value(x)).T, DType.i64)
