@@ -14,6 +14,8 @@ from foldwise.frontends.onnx.reading import StoredModel, domain_of, node_label, 
 
 NEWEST_OPSET = 29
 _DEEPEST_NESTING = 64
+# ONNX Runtime writes these into models of any opset, in the form that this one later gave them.
+_WRITTEN_BEFORE = {"LayerNormalization": 17}
 
 # Ops that are imported by inlining the function body that ONNX defines them with.
 INLINED = (
@@ -49,11 +51,13 @@ def find_schema(op_type: str, opset: int) -> OpSchema | None:
 
 
 def supported_schema(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:
-    if domain := domain_of(node):
-        return contrib.SCHEMAS.get(contrib.full_name(domain, node.op_type))
+    domain = domain_of(node)
+    own = contrib.SCHEMAS.get(contrib.full_name(domain, node.op_type))
+    if domain or own:
+        return own if own and own.domain == domain else None
     if not (node.op_type in CONVERTERS or node.op_type in INLINED):
         return None
-    schema = find_schema(node.op_type, opsets.get("", 0))
+    schema = find_schema(node.op_type, max(opsets.get("", 0), _WRITTEN_BEFORE.get(node.op_type, 0)))
     oldest = find_schema(node.op_type, CONVERTERS[node.op_type].since) if node.op_type in CONVERTERS else None
     return None if schema and oldest and schema.since_version < oldest.since_version else schema
 
