@@ -25,7 +25,8 @@ def decoder():
         return f"{name} = com.microsoft.MatMulNBits<{attributes}>({x}, {name}_q, {name}_s)"
 
     def norm(name, total, residual, x):
-        return f'{name}, "", "", {total} = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-5>({residual}, {x}, gain)'
+        op = "com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-5>"
+        return f'{name}, "", "", {total} = {op}({residual}, {x}, gain)'
 
     lines = [
         "counts = ReduceSum(attention_mask, axes)  last = Sub(counts, axes)  seqlens = Cast<to=6>(last)",

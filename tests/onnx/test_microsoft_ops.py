@@ -15,7 +15,7 @@ from tests.onnx.test_microsoft_support import (
     integers,
     one_node,
 )
-from tests.support import random
+from tests.support import nmse, random
 
 X, SKIP = random(2, 3, 8), random(2, 3, 8, seed=1)
 GAMMA, BETA, BIAS = (random(8, seed=seed) for seed in range(3))
@@ -179,11 +179,11 @@ def test_quantised_experts(bits, block, has_zeros):
 
 @pytest.mark.external
 def test_quantised_experts_stay_packed_for_any_count_of_tokens(monkeypatch):
-    inputs, options = quantised_experts(4, 32, False, normalize_routing_weights=1, accuracy_level=1)
+    inputs, options = quantised_experts(4, 32, False, normalize_routing_weights=1)
     sizes = {"input": ("batch", "tokens", 32), "router_probs": ("rows", 4)}
     proto, arguments = one_node("QMoE", inputs, sizes=sizes, **options)
     model = compiled_once(proto, monkeypatch)
-    assert_close(model.run(arguments).values(), by_onnxruntime(proto, arguments), 1e-4)
+    assert nmse(model(**arguments), *by_onnxruntime(proto, arguments)) < 1e-3  # activations are rounded to int8
     assert sum("grouped" in kernel.schedule for kernel in model.kernels) == 2
 
 

@@ -79,7 +79,7 @@ def test_schemas_are_those_of_onnxruntime():
     theirs = {(each.domain, each.name): each for each in state.get_all_operator_schema()}
     for ours in SCHEMAS.values():
         if ours.name.startswith(("QLinear", "Quantize", "Dequantize", "Dynamic", "QGemm", "MatMulN", "GatherBlock")):
-            continue
+            continue  # these are declared more loosely
         their = theirs[ours.domain, ours.name]
         forms = [[(each.name, each.option.name) for each in schema.inputs] for schema in (ours, their)]
         assert forms[0] == forms[1], ours.name
@@ -117,6 +117,7 @@ ONE, GROUP = {"num_heads": 1}, {"num_heads": 1, "kv_num_heads": 1}
         ("RotaryEmbedding", ROTARY, {"scale": 2.0}, "scale"),
         ("RotaryEmbedding", ROTARY, {"rotary_embedding_dim": 4, "num_heads": 2}, "rotary_embedding_dim"),
         ("FusedGemm", {"A": X[0], "B": X[0].T}, {"activation": "Mish"}, "Mish"),
+        ("MatMulBnb4", dict.fromkeys(("A", "B", "absmax"), X), {"transB": 0}, "transB=0"),
         ("CDist", {"A": X[0], "B": X[0]}, {"metric": "cosine"}, "cosine"),
         ("MoE", EXPERTS, {"use_sparse_mixer": 1}, "use_sparse_mixer"),
         ("MoE", EXPERTS, {"activation_type": "geglu"}, "geglu"),

@@ -114,7 +114,7 @@ def _dequantized(call: Call, layer: str, depth: int) -> Node:
         width,
         ops.reshape(scales, (count, columns, groups)),
         zeros,
-        is_exact=not (call["accuracy_level"] == _INT8 or (call["accuracy_level"] == _UNSTATED and width < 8)),
+        is_exact=call["accuracy_level"] not in (_UNSTATED, _INT8),
     )
 
 
@@ -124,7 +124,7 @@ def _dequantized(call: Call, layer: str, depth: int) -> Node:
     "fc2_experts_bias? fc3_experts_weights? fc3_scales? fc3_experts_bias? fc1_zero_points? fc2_zero_points? "
     "fc3_zero_points? router_weights? fc1_global_scale? fc2_global_scale? fc1_act_scale? fc2_act_scale? "
     "fc1_act_block_scale? fc2_act_block_scale?",
-    limits="as `MoE`, for integers of 2, 4 or 8 bits that are not prepacked; needs `normalize_routing_weights` or `router_weights`",
+    limits="as `MoE`; integers of 2, 4 or 8 bits, not prepacked; needs `normalize_routing_weights` or `router_weights`",
     accuracy_level=0,
     block_size=_Type.INT,
     expert_weight_bits=4,

@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError
 from foldwise.compiler.ir import DType, Node
-from foldwise.compiler.ir.sizes import larger, provably
+from foldwise.compiler.ir.sizes import larger, provably, smaller
 from foldwise.compiler.nn import normalization
 from foldwise.frontends.onnx.call import Call
 from foldwise.frontends.onnx.contrib import converts_contrib, named_inputs, refuse, shaped, shaped_if_given
@@ -24,14 +24,18 @@ _Type = OpSchema.AttrType
 
 @dataclass(frozen=True)
 class _Step:
-    """Where a call's tokens lie in each sequence. The tensors are `[batch, 1]`, but `places` is `[batch, tokens]`."""
+    """Where a call's tokens lie in each sequence."""
 
     longest: int
+    capacity: int
     starts: Node
+    """`[batch, 1]`, as are the `ends`."""
     ends: Node
     """Tokens from here on are padding."""
-    stored_ends: Node
     places: Node
+    """`[batch, tokens]`."""
+    is_chunk: bool
+    """The node counts the tokens that are not padding, and only those are stored."""
 
 
 @converts_contrib(
@@ -102,13 +106,12 @@ def _step(call: Call, batch: int, tokens: int, past: int) -> _Step:
         counts = shaped(call, name, batch, *[1] * (named_inputs(call)[name].rank - 1))
         return ops.cast(ops.checked(ops.reshape(counts, (batch, 1)), 0, stop, name), DType.i64)
 
-    ends, has_counts = ops.add(by_sequence("seqlens_k", longest), 1), "query_seqlens" in named_inputs(call)
-    counts = by_sequence("query_seqlens", tokens + 1) if has_counts else ops.apply("min", ends, tokens)
-    starts = ops.checked(ops.sub(ends, counts), 0, past + 1, "the count of past tokens that seqlens_k implies")
-    places = ops.add(starts, ops.iota((1, tokens), 1))
-    if has_counts:  # padding is not stored, and may lie past the last angle
-        return _Step(longest, starts, ends, ends, ops.apply("min", places, ops.sub(ends, 1)))
-    return _Step(longest, starts, ends, ops.add(starts, tokens), places)
+    ends, is_chunk = ops.add(by_sequence("seqlens_k", longest), 1), "query_seqlens" in named_inputs(call)
+    counts = by_sequence("query_seqlens", tokens + 1) if is_chunk else ops.apply("min", ends, tokens)
+    capacity = larger(past, longest)
+    latest = smaller(past, capacity - tokens) if is_chunk else past
+    starts = ops.checked(ops.sub(ends, counts), 0, latest + 1, "the count of past tokens that seqlens_k implies")
+    return _Step(longest, capacity, starts, ends, ops.add(starts, ops.iota((1, tokens), 1)), is_chunk)
 
 
 def _normalised(call: Call, role: str, x: Node) -> Node:
@@ -120,8 +123,9 @@ def _normalised(call: Call, role: str, x: Node) -> Node:
 
 def _rotary_places(call: Call, step: _Step) -> Node:
     if not (given := shaped_if_given(call, "position_ids", *step.places.shape)):
-        return step.places
-    if "query_seqlens" in named_inputs(call):
+        # A chunk's padding may lie past the last angle.
+        return ops.apply("min", step.places, ops.sub(step.ends, 1)) if step.is_chunk else step.places
+    if step.is_chunk:
         return given
     # A first prompt counts on from the very first position, in every sequence.
     tokens, given = given.shape[1], ops.cast(given, DType.i64)
@@ -131,18 +135,18 @@ def _rotary_places(call: Call, step: _Step) -> Node:
 
 def _present(past: Node, new: Node, step: _Step) -> Node:
     """Each sequence's past, then its new rows, then zeros."""
-    (batch, _, length, _), has_new = past.shape, new.shape[2] != 0
-    if not has_new and length < step.longest:
-        raise ShapeError(f"with no new keys, the past {past.type} must hold all {step.longest} tokens")
-    capacity = larger(length, step.longest)
-    row = ops.iota((capacity, 1), 0)
-    starts, ends = (ops.reshape(each, (batch, 1, 1, 1)) for each in (step.starts, step.stored_ends))
-    if capacity != length:
-        past = ops.concat([past, ops.full(ops.replaced(past.shape, 2, capacity - length), 0, past.dtype)], 2)
-    if has_new:
-        appended = ops.gather(new, ops.broadcast(ops.sub(row, starts), past.shape), 2)
-        past = ops.select(ops.apply("lt", row, starts), past, appended)
-    return ops.select(ops.apply("lt", row, ends), past, 0)
+    (batch, _, tokens, _), length = new.shape, past.shape[2]
+    starts, ends = (ops.reshape(each, (batch, 1, 1, 1)) for each in (step.starts, step.ends))
+    if tokens == 0:
+        if length < step.longest:
+            raise ShapeError(f"with no new keys, the past {past.type} must hold all {step.longest} tokens")
+        return ops.select(ops.apply("lt", ops.iota((length, 1), 0), ends), past, 0)
+    if step.capacity != length:
+        past = ops.concat([past, ops.full(ops.replaced(past.shape, 2, step.capacity - length), 0, past.dtype)], 2)
+    kept = ops.select(ops.apply("lt", ops.iota((step.capacity, 1), 0), starts), past, 0)
+    places = ops.reshape(step.places, (batch, 1, tokens, 1))
+    new = ops.select(ops.apply("lt", places, ends), new, 0) if step.is_chunk else new
+    return ops.scatter(kept, ops.broadcast(places, new.shape), new, 2)
 
 
 def _mask(call: Call, queries: Node, step: _Step) -> Node:

@@ -8,7 +8,7 @@ from foldwise.compiler.ir import DType, Node
 from foldwise.compiler.ir.sizes import ceil_div
 from foldwise.compiler.nn import packed_integers, quantization
 from foldwise.frontends.onnx.call import Call
-from foldwise.frontends.onnx.contrib import converts_contrib
+from foldwise.frontends.onnx.contrib import converts_contrib, refuse
 
 _INT = OpSchema.AttrType.INT
 _FP4 = [sign * magnitude / 12 for sign in (1, -1) for magnitude in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
@@ -21,7 +21,7 @@ _NF4 = [
 @converts_contrib(
     "MatMulBnb4",
     "A B absmax",
-    limits="the weights are widened at load",
+    limits="not `transB=0`; the weights are widened at load",
     K=_INT,
     N=_INT,
     block_size=_INT,
@@ -30,6 +30,7 @@ _NF4 = [
     transB=1,
 )
 def matmul(call: Call, a: Node, packed: Node, scales: Node) -> Node:
+    refuse(call, transB=1)  # ONNX Runtime's CPU kernel and its schema disagree on the other way
     count, block = call["N"] * call["K"], call["block_size"]
     if packed.dtype is not DType.u8 or packed.size != ceil_div(count, 2):
         raise ShapeError(f"MatMulBnb4 needs {ceil_div(count, 2)} bytes for {count} weights, but found {packed.type}")
@@ -39,4 +40,4 @@ def matmul(call: Call, a: Node, packed: Node, scales: Node) -> Node:
     scales = quantization.per_block(ops.cast(ops.reshape(scales, [-1]), DType.f32), (count,), [block])
     weights = ops.reshape(ops.mul(ops.take(levels, ops.narrow(codes, 0, 0, count), 0), scales), (call["N"], call["K"]))
     weights = packed_integers._made_at_load(weights, packed)
-    return ops.cast(ops.matmul(a, ops.matrix_transpose(weights) if call["transB"] else weights), a.dtype)
+    return ops.cast(ops.matmul(a, ops.matrix_transpose(weights)), a.dtype)
