@@ -2,12 +2,21 @@
 
 from foldwise.frontends.onnx.call import CONVERTERS
 from foldwise.frontends.onnx.operators import (  # noqa: F401
+    aliases,
     branches,
     elementwise,
+    experts,
+    fused_activations,
+    fused_norms,
+    fused_products,
+    group_query,
     grouped_weights,
     indexing,
+    lookup_weights,
     loops,
+    multi_head,
     normalization,
+    positions,
     products,
     qlinear,
     quantization,
