@@ -80,9 +80,8 @@ class _Cutter:
 
     def _root(self, node: Node, *, is_output: bool = False) -> Node:
         """The caller keeps each output, so it can be neither an input nor another output."""
-        if (is_output and (node in self._values or node in self._roots)) or (
-            not isinstance(node.op, Placeholder) and (not node.operands or node.op.is_view)
-        ):
+        is_taken = is_output and (node in self._values or node in self._roots)
+        if is_taken or node.op.is_view or not (node.operands or isinstance(node.op, Placeholder)):
             node = Node(ops.Reshape(node.shape), (node,), node.type, node.loc)
         self._roots.add(node)
         return node
@@ -111,12 +110,10 @@ class _Cutter:
         of_symbol = dict.fromkeys(self._known, 0)
         for event in events:
             for node in reachable(event.operands.values(), until=of_node):
-                earlier = [*(of_node[x] for x in node.operands if x in of_node), of_node.get(node, 0)]
-                of_node[node] = max(*earlier, 0, *(of_symbol[each] for each in _own_symbols(node)))
+                waits = [of_node.get(x, 0) for x in (node, *node.operands)]
+                of_node[node] = max(waits + [of_symbol[each] for each in _own_symbols(node)])
             symbols = _symbols(itertools.chain(*event.sizes, *(y.shape for y in event.results.values())))
-            stage = max(
-                0, 0, *map(of_node.__getitem__, event.operands.values()), *(of_symbol.get(s, 0) for s in symbols)
-            )
+            stage = max([of_node[x] for x in event.operands.values()] + [of_symbol.get(each, 0) for each in symbols])
             stages[stage].append(event)
             of_node |= dict.fromkeys(event.results.values(), stage + 1)
             of_symbol = dict.fromkeys(symbols, stage + 1) | of_symbol
@@ -164,10 +161,10 @@ class _Cutter:
     def _run(self, results: Sequence[Node], may_be_empty: bool) -> None:
         new: dict[Node, Node] = {}
         for node in reachable(results, until=self._values):
-            op, operands = (
-                (Input(self._values[node], node.type), ()) if node in self._values else (node.op, node.operands)
-            )
-            new[node] = Node(op, tuple(new[x] for x in operands), node.type, node.loc)
+            if node in self._values:
+                new[node] = Node(Input(self._values[node], node.type), (), node.type, node.loc)
+            else:
+                new[node] = Node(node.op, tuple(new[x] for x in node.operands), node.type, node.loc)
         inputs = {self._values[old]: x for old, x in new.items() if old in self._values}
         operands = {name: name for name in inputs}
         symbols = in_order(itertools.chain(*map(_own_symbols, new)))

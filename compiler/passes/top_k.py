@@ -22,9 +22,8 @@ def _as_top_k(node: Node) -> Node | None:
         case Node(ops.Slice(axis, 0, count, 1), [Node(ops.Cast(), [order]) | order]):
             if isinstance(sort := order.op, ops.Argsort) and sort.axis == axis:
                 (x,) = order.operands
-                return (
-                    None if x.dtype is DType.bool else ops.cast(ops.TopK(axis, sort.descending, count)(x), node.dtype)
-                )
+                if x.dtype is not DType.bool:
+                    return ops.cast(ops.TopK(axis, sort.descending, count)(x), node.dtype)
     return None
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,9 @@ class Executor(ABC):
     def accept(self, name: str, array: Any, needed: TensorType) -> Any:
         """An input as `run` takes it. `array` is NumPy's, or one on a GPU."""
         return conform(name, array, needed)
+
+    def accept_all(self, arrays: Mapping[str, Any]) -> list[Any]:
+        return [self.accept(name, arrays[name], needed) for name, needed in self.signature.inputs.items()]
 
     def new_state(self, needed: TensorType) -> Array:
         """Zeros, in the memory where `run` updates a state most cheaply."""

@@ -193,9 +193,7 @@ class Model:
 
         def work_on(executor: Executor) -> T:
             self._latest = executor
-            return work(
-                executor, [executor.accept(n, arrays[n], each) for n, each in executor.signature.inputs.items()]
-            )
+            return work(executor, executor.accept_all(arrays))
 
         try:
             return work_on(variants.executor_for(arrays) if variants else self._executor)

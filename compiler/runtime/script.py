@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
 
 from foldwise.compiler.errors import ShapeError
-from foldwise.compiler.ir import Array, Shape, TensorType
+from foldwise.compiler.ir import Array, Graph, Shape, TensorType
 from foldwise.compiler.ir.script import CONDITION, SIZES, Invoke, Measure, Routine, Script
 from foldwise.compiler.ir.signature import Signature
 from foldwise.compiler.ir.sizes import Bindings, Symbol, substitute
@@ -93,8 +93,7 @@ class ScriptExecutor(Executor):
 
 
 def _routine_of(source: Callable[[], Routine], number: int, arm: int) -> Routine:
-    assert isinstance(script := source(), Script) and isinstance(command := script.commands[number], Invoke)
-    return command.routines[arm]
+    return cast(Invoke[Graph], cast(Script[Graph], source()).commands[number]).routines[arm]
 
 
 def _measured(signature: Signature, values: _Arrays, known: Bindings) -> dict[Symbol, int]:
@@ -117,7 +116,7 @@ def _invoke(
         operands[SIZES] = np.array(numbers(command.sizes[arm]), np.int64)
         try:
             executor = routines[arm].executor_for(operands)
-            arrays = [executor.accept(name, operands[name], each) for name, each in executor.signature.inputs.items()]
+            arrays = executor.accept_all(operands)
         except ShapeError as error:
             raise Misfit(error.message, hint=error.hint, location=error.location or command.location) from None
         outputs = executor.follow(run, arrays) if isinstance(executor, ScriptExecutor) else run(executor, arrays)

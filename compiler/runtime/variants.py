@@ -82,7 +82,7 @@ class Variants:
             return template.key(arrays), *(each.tobytes() for each in found[:count])
 
         def run(probe: Executor) -> None:
-            (y,) = probe.run([probe.accept(name, arrays[name], t) for name, t in probe.signature.inputs.items()], ())
+            (y,) = probe.run(probe.accept_all(arrays), ())
             probes.append(probe)
             found.append(np.asarray(y))
 

@@ -67,12 +67,8 @@ def encode_script(script: Script[P]) -> dict[str, Any]:
         return {name: [each.dtype.name, each.shape] for name, each in each.items()}
 
     def signature(each: Signature) -> list[Any]:
-        return [
-            list(types(each.inputs).items()),
-            list(types(each.outputs).items()),
-            list(each.positions.items()),
-            each.margins,
-        ]
+        by_name = types(each.inputs), types(each.outputs), each.positions
+        return [*(list(named.items()) for named in by_name), each.margins]
 
     def command(each: Invoke[P] | Measure) -> list[Any]:
         if isinstance(each, Measure):

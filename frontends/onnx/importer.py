@@ -208,12 +208,8 @@ class Scope(Context):
             found = [operand.type if isinstance(operand, Node) else operand for operand in operands]
             raise ShapeError(f"{schema.name} cannot take the inputs {found} with these attributes: {error}") from error
         results = [result] if isinstance(result, Value) else result
-        is_subgraph = any(each.HasField("g") for each in attributes.values())
-        if (
-            is_subgraph
-            or schema.name in RANDOM_OPS
-            or not all(operand is None or _is_small_constant(operand) for operand in operands)
-        ):
+        has_more_operands = schema.name in RANDOM_OPS or any(each.HasField("g") for each in attributes.values())
+        if has_more_operands or not all(operand is None or _is_small_constant(operand) for operand in operands):
             return results
         return [_folded(each) for each in results]
 

@@ -160,9 +160,8 @@ def _declared(info: ValueInfoProto, dims: Dims) -> _Declared:
     sizes: list[int | str] = []
     names = [str(dim.dim_param) for dim in tensor.shape.dim]
     for axis, (dim, name) in enumerate(zip(tensor.shape.dim, names, strict=True)):
-        is_placeholder = name.lower() in _PLACEHOLDERS or (
-            name == names[0] and names.count(name) > 1 and len(names) > 2
-        )
+        is_batch_too = len(names) > 2 and names[0] == name and name in names[1:]
+        is_placeholder = is_batch_too or name.lower() in _PLACEHOLDERS
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             sizes.append(dim.dim_value)
         else:
