@@ -9,17 +9,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ArgumentError, Error, FormatError, UnsupportedError
 from foldwise.compiler.files import as_path
-from foldwise.compiler.ir import DType, Node, Values
+from foldwise.compiler.ir import DType, Node, Owned, Values
 from foldwise.compiler.location import located
 from foldwise.compiler.nn.packed_integers import unpack
 from foldwise.compiler.open_file import OpenFile
+from foldwise.frontends.onnx.ordering import node_label as node_label
+from foldwise.frontends.onnx.ordering import sort_function, sort_graph
 from foldwise.frontends.onnx.skeleton import Skeleton, skeleton_of
 from foldwise.frontends.onnx.tensor_data import TensorData
 
@@ -31,6 +43,7 @@ NARROW_INTEGERS: dict[int, tuple[int, DType]] = {
     TensorProto.UINT2: (2, DType.u8),
 }
 """The width of each, and the type in which its elements are seen."""
+_MOST_SPARSE_BYTES = 2**31  # when dense: a few bytes of a file can state any shape
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,9 @@ def read_model(source: str | os.PathLike[str] | OpenFile | ModelProto, skeleton:
         graph = GraphProto(node=model.graph.node, input=model.graph.input, output=model.graph.output)
         functions = list(ModelProto(functions=model.functions).functions)
         weights = read_initializers(model.graph, data)
+        sort_graph(graph, weights, f"{name}:")
+        for function in functions:
+            sort_function(function, f"{name}:")
         for body in (graph, *functions):
             _open_data_files(_attributes_of(body.node), data)
         _open_data_files((default for function in functions for default in function.attribute_proto), data)
@@ -81,13 +97,12 @@ def read_model(source: str | os.PathLike[str] | OpenFile | ModelProto, skeleton:
 
 
 def _parse(path: Path, file: OpenFile | None = None, skeleton: Skeleton | None = None) -> tuple[ModelProto, TensorData]:
-    folder = path.parent.resolve()
     try:
         if not (file or path.is_file()):  # a pipe can be read only once
-            return onnx.load_model_from_string(path.read_bytes()), TensorData(folder)
+            return onnx.load_model_from_string(path.read_bytes()), TensorData(path)
         file = file or OpenFile(path)
         skeleton = skeleton or skeleton_of(file)
-        return onnx.load_model_from_string(skeleton.content), TensorData(folder, file, skeleton.cuts)
+        return onnx.load_model_from_string(skeleton.content), TensorData(path, file, skeleton.cuts)
     except OSError as error:
         raise FormatError(f"cannot read the file: {error.strerror}", location=str(path)) from None
     except (DecodeError, ValueError, RecursionError):
@@ -101,8 +116,10 @@ def _attributes_of(nodes: Iterable[NodeProto]) -> Iterable[AttributeProto]:
 def _open_data_files(attributes: Iterable[AttributeProto], data: TensorData) -> None:
     """Nodes may be imported much later, when another model has taken this one's place. An error can wait till then."""
     for attribute in attributes:
-        if attribute.type in (AttributeProto.TENSOR, AttributeProto.GRAPH):
-            for tensor in (attribute.t, *attribute.g.initializer):
+        if attribute.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR, AttributeProto.GRAPH):
+            sparse = (attribute.sparse_tensor, *attribute.g.sparse_initializer)
+            parts = (part for each in sparse for part in (each.values, each.indices))
+            for tensor in (attribute.t, *attribute.g.initializer, *parts):
                 if tensor.data_location == TensorProto.EXTERNAL:
                     with suppress(Error):
                         read_tensor(tensor, data)
@@ -118,10 +135,6 @@ def domain_of(message: NodeProto | OperatorSetIdProto) -> str:
     return "" if message.domain == "ai.onnx" else message.domain
 
 
-def node_label(node: NodeProto, position: int) -> str:
-    return str(node.name) or f"{node.op_type}#{position}"
-
-
 def read_dtype(code: int, owner: str = "") -> DType:
     if code in DTYPES:
         return DTYPES[code]
@@ -132,9 +145,10 @@ def read_dtype(code: int, owner: str = "") -> DType:
 
 
 def read_initializers(graph: GraphProto, data: TensorData) -> dict[str, Node]:
-    if graph.sparse_initializer:
-        raise UnsupportedError(f"the sparse initialiser {graph.sparse_initializer[0].values.name!r} is not supported")
-    return {each.name: _read_weight(each, data) for each in graph.initializer}
+    weights = {each.name: _read_weight(each, data) for each in graph.initializer}
+    for each in graph.sparse_initializer:
+        weights[each.values.name] = ops.constant(_read_sparse(each, data), name=str(each.values.name))
+    return weights
 
 
 def _read_weight(tensor: TensorProto, data: TensorData) -> Node:
@@ -150,6 +164,25 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Values:
     return data.values_of(tensor, read_dtype(tensor.data_type, f"tensor {tensor.name!r}"))
 
 
+def _read_sparse(tensor: SparseTensorProto, data: TensorData) -> Values:
+    """As a dense tensor. Each value has a position in the flattened tensor, or else a row of coordinates."""
+    owner, shape = f"the sparse tensor {tensor.values.name!r}", tuple(tensor.dims)
+    values = read_tensor(tensor.values, data).read()
+    if math.prod(shape) * values.itemsize > _MOST_SPARSE_BYTES:
+        raise UnsupportedError(f"{owner} has the sizes {list(shape)}, which take more than 2 GiB when it is made dense")
+    try:
+        dense = np.zeros(shape, values.dtype)
+        if values.size:
+            indices = read_tensor(tensor.indices, data).read()
+            if values.ndim != 1 or indices.shape not in (values.shape, (values.size, len(shape))):
+                raise ValueError(f"it has values of shape {values.shape}, but indices of shape {indices.shape}")
+            coordinates, sizes = (tuple(indices.T), shape) if indices.ndim == 2 else ((indices,), (dense.size,))
+            dense.flat[np.ravel_multi_index(coordinates, sizes)] = values
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"cannot fill {owner} of sizes {list(shape)}: {error}") from None
+    return Owned(dense)
+
+
 def read_attribute(attribute: AttributeProto, data: TensorData) -> Any:
     match attribute.type:
         case AttributeProto.STRING:
@@ -158,4 +191,6 @@ def read_attribute(attribute: AttributeProto, data: TensorData) -> Any:
             return [each.decode(errors="replace") for each in attribute.strings]
         case AttributeProto.TENSOR:
             return read_tensor(attribute.t, data)
+        case AttributeProto.SPARSE_TENSOR:
+            return _read_sparse(attribute.sparse_tensor, data)
     return onnx.helper.get_attribute_value(attribute)

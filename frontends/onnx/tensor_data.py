@@ -19,10 +19,13 @@ _MOST_OPEN_FILES = 64  # some exporters write a file for each tensor, and a proc
 
 class TensorData:
     def __init__(
-        self, folder: Path | None, file: OpenFile | None = None, cuts: Mapping[bytes, tuple[int, int]] | None = None
+        self, path: Path | None, file: OpenFile | None = None, cuts: Mapping[bytes, tuple[int, int]] | None = None
     ) -> None:
-        """`cuts` are those of the skeleton of `file`."""
-        self._folder, self._file, self._cuts = folder, file, cuts or {}
+        """`path` is the model's, and `cuts` are those of the skeleton of `file`."""
+        self._file, self._cuts = file, cuts or {}
+        # A hub's cache links both a model and its data into one other folder.
+        self._folders = [_real(path.parent)] if path else []
+        self._folders += [_real(path).parent] if path and file else []  # a pipe has none
         self._data_files: dict[str, OpenFile] = {}
         self._external: dict[tuple[str, int, TensorType], Values] = {}
 
@@ -55,24 +58,26 @@ class TensorData:
         return self._external[key]
 
     def _open(self, tensor: TensorProto, location: str) -> OpenFile:
-        folder, kept = self._folder, f"tensor {tensor.name!r} keeps its data in {location!r}"
-        if folder is None:
+        kept = f"tensor {tensor.name!r} keeps its data in {location!r}"
+        if not self._folders:
             raise FormatError(f"{kept}, but a ModelProto has no folder to find that in", hint="pass the model's path")
-        if "\0" in location or not Path(os.path.realpath(folder / location)).is_relative_to(folder):
+        folder = self._folders[0]
+        leads_out = "\0" in location or os.path.isabs(location) or os.pardir in Path(os.path.normpath(location)).parts
+        if leads_out or not any(map((path := _real(folder / location)).is_relative_to, self._folders)):
             raise FormatError(
                 f"{kept}, which is outside the model's folder",
                 hint="copy the data file itself, not a link to it, into the model's folder",
             )
-        if not os.path.isfile(folder / location):
+        if not os.path.isfile(path):
             raise FormatError(
                 f"{kept}, but {folder} has no such file", hint="keep the model and its data files together"
             )
-        # Reading no bytes lets `onnx` refuse the links that it does not trust.
-        nothing = TensorProto(name=tensor.name, data_location=TensorProto.EXTERNAL)
-        nothing.external_data.add(key="location", value=location)
-        nothing.external_data.add(key="length", value="0")
-        onnx.external_data_helper.load_external_data_for_tensor(nothing, str(folder))
-        return OpenFile(folder / location)
+        return OpenFile(path)
+
+
+def _real(path: Path) -> Path:
+    """Unlike `Path.resolve`, it takes a link to itself for a missing file."""
+    return Path(os.path.realpath(path))
 
 
 def _mark_of(tensor: TensorProto) -> bytes:

@@ -9,6 +9,8 @@ import pytest
 from google.protobuf.message import DecodeError
 
 import foldwise as fw
+from foldwise.frontends.onnx.reading import read_attribute
+from foldwise.frontends.onnx.tensor_data import TensorData
 from foldwise.options.sources import resolve_graph
 from tests.onnx.support import compiled, parse
 from tests.support import random
@@ -113,6 +115,67 @@ def test_external_data_is_never_read_from_outside_the_folder(folder, route):
     }[route]
     with pytest.raises(fw.FormatError, match=r"tensor 'w' .* outside the model's folder"):
         compiled(with_external_data(folder, location=location))
+
+
+def in_a_cache(folder, location="w.bin"):
+    """The path of a model in a snapshot, whose files are links into one folder of blobs."""
+    for each in ("blobs", "snapshot"):
+        (folder / each).mkdir()
+    (folder / "blobs" / "bb").write_bytes(WEIGHTS.tobytes())
+    with_external_data(folder / "blobs", location=location).rename(folder / "blobs" / "aa")
+    (folder / "snapshot" / "w.bin").symlink_to("../blobs/bb")
+    (folder / "snapshot" / "net.onnx").symlink_to("../blobs/aa")
+    return folder / "snapshot" / "net.onnx"
+
+
+def test_external_data_behind_the_links_of_a_cache(folder):
+    assert_is_linear(compiled(in_a_cache(folder)))
+
+
+@pytest.mark.parametrize("route", ["parent", "absolute", "link elsewhere", "model copied"])
+def test_a_cache_opens_no_other_route(folder, route):
+    locations = {"parent": "../blobs/bb", "absolute": folder / "blobs" / "bb", "link elsewhere": "other.bin"}
+    path = in_a_cache(folder, locations.get(route, "w.bin"))
+    (folder / "w.bin").write_bytes(WEIGHTS.tobytes())
+    path.with_name("other.bin").symlink_to(folder / "w.bin")
+    if route == "model copied":
+        path.resolve().rename(path)
+    with pytest.raises(fw.FormatError, match="outside the model's folder"):
+        compiled(path)
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_data_file_may_be_a_link_within_the_folder(folder, link):
+    (folder / "real.bin").write_bytes(WEIGHTS.tobytes())
+    link(folder / "real.bin", folder / "w.bin")
+    assert_is_linear(compiled(with_external_data(folder, location="w.bin")))
+
+
+def sparse(indices, shape=(3, 4)):
+    parts = onnx.numpy_helper.from_array(np.float32([5, 7]), "w"), onnx.numpy_helper.from_array(np.int64(indices))
+    return onnx.helper.make_sparse_tensor(*parts, shape)
+
+
+def with_sparse(tensor):
+    proto = parse("g () => (y) { y = Identity(w) }")
+    proto.graph.sparse_initializer.append(tensor)
+    return proto
+
+
+@pytest.mark.parametrize("indices", [[1, 11], [[0, 1], [2, 3]]])
+def test_a_sparse_tensor_is_made_dense(indices):
+    want = np.float32([[0, 5, 0, 0], [0, 0, 0, 0], [0, 0, 0, 7]])
+    np.testing.assert_array_equal(compiled(with_sparse(sparse(indices)))(), want, strict=True)
+    attribute = onnx.helper.make_attribute("sparse_value", sparse(indices))
+    np.testing.assert_array_equal(read_attribute(attribute, TensorData(None)).read(), want, strict=True)
+
+
+@pytest.mark.parametrize(
+    "arguments", [([1, 12],), ([-1, 2],), ([1],), ([[0, 4], [1, 1]],), ([1, 2], (3, -4)), ([1, 2], (2**40,))]
+)
+def test_a_sparse_tensor_that_cannot_be_filled(arguments):
+    with pytest.raises(fw.Error, match="the sparse tensor 'w'"):
+        compiled(with_sparse(sparse(*arguments)))
 
 
 @pytest.mark.parametrize(
