@@ -20,7 +20,9 @@ from foldwise.compiler.ir.sizes import OpenSizeError, hint, is_open, larger, pro
 from foldwise.compiler.nn.precision import in_f32
 from foldwise.compiler.ops.composite import Composite
 
-Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+Coordinates = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn", "align_corners", "asymmetric"
+]
 Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 _ROUNDINGS: dict[Nearest, Callable[[Node], Node]] = {
@@ -72,12 +74,14 @@ class Bilinear(Composite):
     height: int
     width: int
     align_corners: bool = False
+    f32_positions: bool = False
 
     def decompose(self, x: Node) -> Node:
         if x.rank < 2 or x.size == 0 or provably(self.height < 1) or provably(self.width < 1):
             raise ShapeError(f"cannot resize {x.type} to {self.height} by {self.width}")
         shape = (*x.shape[:-2], self.height, self.width)
-        return _resampled(x, shape, LINEAR, "align_corners" if self.align_corners else "half_pixel")
+        coordinates: Coordinates = "align_corners" if self.align_corners else "half_pixel"
+        return _resampled(x, shape, LINEAR, coordinates, f32_positions=self.f32_positions)
 
 
 def resize(
@@ -89,6 +93,7 @@ def resize(
     scales: Sequence[float | None] | None = None,
     antialias: bool = False,
     exclude_outside: bool = False,
+    f32_positions: bool = False,
 ) -> Node:
     """`x` resampled to `shape`. `scales`, one for each axis, replace the ratios of the sizes in placing the outputs."""
     if len(shape) != x.rank or any(provably(size < 0) for size in shape) or (x.size == 0 and 0 not in shape):
@@ -101,8 +106,8 @@ def resize(
         is_usual = coordinates in ("half_pixel", "align_corners") or (coordinates == "pytorch_half_pixel" and is_wide)
         if by_sizes and is_usual:
             height, width = as_shape(shape[-2:])
-            return Bilinear(height, width, coordinates == "align_corners")(x)
-    return _resampled(x, shape, method, coordinates, scales, antialias, exclude_outside)
+            return Bilinear(height, width, coordinates == "align_corners", f32_positions)(x)
+    return _resampled(x, shape, method, coordinates, scales, antialias, exclude_outside, f32_positions)
 
 
 def _resampled(
@@ -113,6 +118,7 @@ def _resampled(
     scales: Sequence[float | None] | None = None,
     antialias: bool = False,
     exclude_outside: bool = False,
+    f32_positions: bool = False,
 ) -> Node:
     result = x if isinstance(method, str) else ops.cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.f32)
     # Shrinking axes go first, so that no step is larger than it need be.
@@ -121,7 +127,7 @@ def _resampled(
         scale = ratio(size, length) if scales is None else scales[axis]
         if (size, scale) == (length, 1):
             continue
-        at = positions(length, size, coordinates, scale)
+        at = (positions_in_f32 if f32_positions else positions)(length, size, coordinates, scale)
         if not isinstance(method, str):
             stretch = _stretch(length, size, scale) if antialias else 1
             result = interpolate(result, axis, at, method, stretch=stretch, exclude_outside=exclude_outside)
@@ -158,12 +164,36 @@ def positions(length: int, size: int, coordinates: Coordinates, scale: float | N
             return ops.div(ops.mul(outputs, length - 1), larger(size - 1, 1))
         case "asymmetric":
             return unscaled(outputs)
+        case "tf_half_pixel_for_nn":
+            return unscaled(ops.add(outputs, 0.5))
         case "half_pixel_symmetric":
             from_centre = unscaled(ops.sub(ops.add(outputs, 0.5), ops.mul(new, 0.5)))
             return ops.sub(ops.add(from_centre, ops.mul(old, 0.5)), 0.5)
     at = ops.sub(unscaled(ops.add(outputs, 0.5)), 0.5)
     # PyTorch puts a single output at 0.
     return ops.mul(at, smaller(size - 1, 1)) if coordinates == "pytorch_half_pixel" else at
+
+
+def positions_in_f32(length: int, size: int, coordinates: Coordinates, scale: float | None) -> Node:
+    """As `positions`, but each step is rounded as in ONNX Runtime. That settles ties, and shows along a long axis."""
+    outputs = ops.cast(ops.iota((size,), 0), DType.f32)
+    old, new = ops.scalar(length, DType.f32), ops.scalar(size, DType.f32)
+    factor = ops.div(new, old) if scale is None else ops.scalar(scale, DType.f32)
+    match coordinates:
+        case "align_corners":
+            at = ops.div(ops.mul(outputs, length - 1), larger(size - 1, 1))
+        case "asymmetric":
+            at = ops.div(outputs, factor)
+        case "tf_half_pixel_for_nn":
+            at = ops.div(ops.add(outputs, 0.5), factor)
+        case "half_pixel_symmetric":  # only its offset is found in f32
+            offset = ops.mul(ops.mul(old, 0.5), ops.sub(1, ops.div(new, ops.mul(factor, old))))
+            offset, outputs, factor = (ops.cast(each, DType.f64) for each in (offset, outputs, factor))
+            at = ops.cast(ops.sub(ops.add(offset, ops.div(ops.add(outputs, 0.5), factor)), 0.5), DType.f32)
+        case _:
+            at = ops.sub(ops.div(ops.add(outputs, 0.5), factor), 0.5)
+            at = ops.mul(at, smaller(size - 1, 1)) if coordinates == "pytorch_half_pixel" else at
+    return ops.cast(at, DType.f64)
 
 
 def nearest(x: Node, axis: int, at: Node, rounding: Nearest) -> Node:

@@ -82,9 +82,8 @@ def test_one_graph_gives_what_those_for_each_shape_do(name, target):
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("name", [name for name in BODIES if name != "resize to sizes"])
+@pytest.mark.parametrize("name", BODIES)
 def test_one_graph_gives_what_onnx_runtime_does(name):
-    """It divides by a ratio of sizes in f32, so a position that is exactly an element's may fall to the one before."""
     runtime = pytest.importorskip("onnxruntime")
     proto = model_of(name)
     session = runtime.InferenceSession(proto.SerializeToString())
@@ -117,13 +116,6 @@ def test_onnxs_own_bodies_of_a_decoders_step(target):
 def test_nearest_by_a_whole_factor_is_a_view():
     graph = frontend.load(model_of("resize by two")).graph()
     assert {node.op.mnemonic for node in graph} == {"input", "reshape", "broadcast"}
-
-
-def test_a_scale_that_rounds_is_compiled_for_each_shape():
-    proto = parse(f"net (float[1,1,height,1] x) => (float[?,?,?,?] y) {{ {scaled(NEAREST_BY_TWO, 0.7, 1)} }}")
-    with pytest.raises(fw.ArgumentError, match="the open size height can be scaled by"):
-        frontend.load(proto).graph()
-    assert fw.compile(frontend.load(proto), "reference")(random(1, 1, 10, 1)).shape == (1, 1, 7, 1)
 
 
 def with_open_input(case, axes):

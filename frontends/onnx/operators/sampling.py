@@ -3,25 +3,35 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from foldwise.compiler import ops
-from foldwise.compiler.errors import ShapeError, SizesDiffer, UnsupportedError
-from foldwise.compiler.ir import DType, Node
-from foldwise.compiler.ir.sizes import larger, possibly
+from foldwise.compiler.errors import ShapeError, SizesDiffer
+from foldwise.compiler.ir import Array, DType, Node
+from foldwise.compiler.ir.sizes import is_open, larger, possibly
 from foldwise.compiler.nn import resize
 from foldwise.compiler.nn.activations import clamp
 from foldwise.compiler.nn.precision import widen
+from foldwise.compiler.nn.scaled_sizes import scaled_in_f32
 from foldwise.frontends.onnx.call import Call, converts
 from foldwise.frontends.onnx.operators.shapes import distinct_axes
 
-_COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
+_COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "asymmetric",
+)
 
 
-@converts("Resize", since=11, limits="not `tf_half_pixel_for_nn`")
+@converts("Resize")
 def resize_image(call: Call, x: Node, *unused: Node | None) -> Node:
+    if call.version < 11:
+        return upsample(call, x)
     axes = distinct_axes(call.get("axes", range(x.rank)), x.rank)
     shape, scales = _output_size(call, x, axes)
     method: resize.Nearest | resize.Filter
@@ -30,14 +40,19 @@ def resize_image(call: Call, x: Node, *unused: Node | None) -> Node:
             method = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
         case mode:
             method = resize.LINEAR if mode == "linear" else resize.cubic(call["cubic_coeff_a"])
-    if call["coordinate_transformation_mode"] == "tf_half_pixel_for_nn":
-        raise UnsupportedError("Resize with tf_half_pixel_for_nn, which opset 13 removed, is not supported")
     coordinates = call.choice("coordinate_transformation_mode", *_COORDINATES, "tf_crop_and_resize")
     if coordinates == "tf_crop_and_resize":
-        return _crop_and_resize(call, x, axes, shape, method)
+        return _crop_and_resize(call, x, axes, shape, scales, method)
     antialias, exclude_outside = bool(call.get("antialias")), bool(call["exclude_outside"])
     return resize.resize(
-        x, shape, method, coordinates, scales=scales, antialias=antialias, exclude_outside=exclude_outside
+        x,
+        shape,
+        method,
+        coordinates,
+        scales=scales,
+        antialias=antialias,
+        exclude_outside=exclude_outside,
+        f32_positions=True,
     )
 
 
@@ -45,25 +60,38 @@ def _output_size(call: Call, x: Node, axes: Sequence[int]) -> tuple[list[int], l
     """The size of every axis, and its scale unless those are the ratios of the sizes."""
     sizes, factors, lengths = call.static("sizes"), call.static("scales"), [x.shape[axis] for axis in axes]
     given = sizes or factors or []
-    is_positive = all(possibly(each > 0) and each != math.inf for each in given)
+    is_positive = all(possibly(each > 0) and each != math.inf for each in given) or (bool(sizes) and x.size == 0)
     if bool(sizes) == bool(factors) or len(given) != len(axes) or not is_positive:
         raise ShapeError(
             f"resizing the axes {axes} of {x.type} needs a positive scale for each, or else a size for each, "
             f"but found scales {factors} and sizes {sizes}"
         )
     if not sizes:
-        # In f32, as the scales are: 0.7 is a little less than 7 / 10, yet 10 elements are to become 7.
-        sizes = [resize.scaled_size(length, scale, DType.f32) for length, scale in zip(lengths, given, strict=True)]
+        sizes = [_scaled(call, length, scale) for length, scale in zip(lengths, given, strict=True)]
     elif (policy := call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")) != "stretch":
         ratios = [size / length for size, length in zip(sizes, lengths, strict=True)]
-        common = min(ratios) if policy == "not_larger" else max(ratios)
-        factors, sizes = [common] * len(axes), [math.floor(common * length + 0.5) for length in lengths]
+        common = float(np.float32(min(ratios) if policy == "not_larger" else max(ratios)))
+        factors, sizes = [common] * len(axes), [math.floor(float(np.float32(common * n)) + 0.5) for n in lengths]
     shape = [sizes[axes.index(axis)] if axis in axes else length for axis, length in enumerate(x.shape)]
     return shape, [factors[axes.index(axis)] if axis in axes else 1.0 for axis in range(x.rank)] if factors else None
 
 
+def _scaled(call: Call, length: int, scale: float) -> int:
+    """In f32, as the scales are: 0.7 is a little less than 7 / 10, yet 10 elements are to become 7."""
+    if not is_open(length):
+        return resize.scaled_size(length, scale, DType.f32)
+    size, margins = scaled_in_f32(length, scale)
+    call.context.assume(*margins)
+    return size
+
+
 def _crop_and_resize(
-    call: Call, x: Node, axes: Sequence[int], shape: Sequence[int], method: resize.Nearest | resize.Filter
+    call: Call,
+    x: Node,
+    axes: Sequence[int],
+    shape: Sequence[int],
+    scales: Sequence[float] | None,
+    method: resize.Nearest | resize.Filter,
 ) -> Node:
     box = call.numbers("roi")
     result = x if isinstance(method, str) else ops.cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.f32)
@@ -72,11 +100,11 @@ def _crop_and_resize(
         last, size = x.shape[axis] - 1, shape[axis]
         if (start, end, size) == (0, 1, last + 1):
             continue
-        at = np.linspace(start * last, end * last, size) if size > 1 else np.full(size, (start + end) * last / 2)
+        at = _crop_positions(start, end, last, size)
         if isinstance(method, str):
             result = resize.nearest(result, axis, ops.constant(at), method)
         else:
-            stretch = max(x.shape[axis] / size, 1) if call.get("antialias") else 1
+            stretch = max(1 / scales[axis] if scales else x.shape[axis] / size, 1) if call.get("antialias") else 1
             result = resize.interpolate(
                 result, axis, ops.constant(at), method, stretch=stretch, exclude_outside=call["exclude_outside"]
             )
@@ -87,12 +115,28 @@ def _crop_and_resize(
     return ops.select(inside, ops.cast(result, x.dtype), call["extrapolation_value"])
 
 
+def _crop_positions(start: float, end: float, last: int, size: int) -> Array:
+    """Rounded as in ONNX Runtime, since that decides whether one at the edge is inside."""
+    first, final, span = np.array([start, end, float(last)], np.float32)
+    if size > 1:
+        at = first * span + np.arange(size, dtype=np.float32) * (final - first) * span / np.float32(size - 1)
+    else:
+        at = np.full(size, (first + final) * span / 2)
+    return np.asarray(at, np.float64)
+
+
 @converts("Upsample")
 def upsample(call: Call, x: Node, *unused: Node) -> Node:
-    shape, scales = _output_size(call, x, range(x.rank))
-    if call.choice("mode", "nearest", "linear") == "nearest":
-        return resize.resize(x, shape, "floor", "asymmetric", scales=scales)
-    return resize.resize(x, shape, resize.LINEAR, "asymmetric", scales=scales)
+    """And the `Resize` of opset 10, which may also shrink."""
+    shape, factors = _output_size(call, x, range(x.rank))
+    scales = factors or []
+    resized = partial(resize.resize, coordinates="asymmetric", f32_positions=True)
+    if (mode := call.choice("mode", "nearest", "linear", "cubic")) != "nearest":
+        return resized(x, shape, resize.LINEAR if mode == "linear" else resize.cubic(), scales=scales)
+    # ONNX leaves the rounding open. ONNX Runtime rounds up along an axis that shrinks, and down along any other.
+    shrunk = [size if scale < 1 else length for size, length, scale in zip(shape, x.shape, scales, strict=True)]
+    x = resized(x, shrunk, "ceil", scales=[min(scale, 1) for scale in scales])
+    return resized(x, shape, "floor", scales=[max(scale, 1) for scale in scales])
 
 
 @converts("GridSample")
