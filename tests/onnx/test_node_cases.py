@@ -36,7 +36,7 @@ class Crashing:
 
 
 def test_the_command_counts_a_crash_and_goes_on(monkeypatch, capsys):
-    cases = [case for case in conformance.node_cases() if case.name in ("test_abs", "test_det_2d")]
+    cases = [case for case in conformance.node_cases() if case.name in ("test_abs", "test_string_concat")]
     monkeypatch.setattr(conformance, "node_cases", lambda: [Crashing(), *cases])
     assert conformance.main(["--target", "reference"]) == 1
     printed = capsys.readouterr().out
@@ -49,7 +49,7 @@ def test_a_miss_is_a_failure(miss):
     by_name = {case.name: case for case in conformance.node_cases()}
     case = {
         "a wrong answer": replace(by_name["test_abs"], model=by_name["test_neg"].model),
-        "an unlisted refusal": replace(by_name["test_det_2d"], name="test_abs"),
-        "a listed pass": replace(by_name["test_abs"], name="test_det_2d"),
+        "an unlisted refusal": replace(by_name["test_string_concat"], name="test_abs"),
+        "a listed pass": replace(by_name["test_abs"], name="test_string_concat"),
     }[miss]
     assert conformance.outcome(case, "reference")[0] == "FAILED"

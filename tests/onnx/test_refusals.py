@@ -10,20 +10,21 @@ from tests.onnx.support import parse
 def test_one_message_names_every_missing_op_before_any_shape_is_bound():
     model = parse(
         """g (float[N,N] x, bool c) => (y) {
-            [first] a = Det(x)
+            [first] a = StringNormalizer(x)
             b = com.example.Fancy(a)
             [block] d = local.Block(b)
-            [choice] y = If<then_branch = t () => (r) { [inner] r = Det(d) }, else_branch = e () => (d) {}>(c)
+            [choice] y = If<then_branch = t () => (r) { [inner] r = StringNormalizer(d) },
+                            else_branch = e () => (d) {}>(c)
         }
-        <domain: "local", opset_import: ["": 18]> Block (p) => (q) { [noise] q = RandomNormalLike(p) }"""
+        <domain: "local", opset_import: ["": 18]> Block (p) => (q) { [count] q = TfIdfVectorizer(p) }"""
     )
     with pytest.raises(fw.UnsupportedError) as caught:
         onnx.load(model)
     assert str(caught.value).splitlines() == [
         "model: the model uses ops that are not supported:",
-        "  Det, at first, choice/inner",
+        "  StringNormalizer, at first, choice/inner",
         "  com.example.Fancy, at Fancy#1",
-        "  RandomNormalLike, at block/noise",
+        "  TfIdfVectorizer, at block/count",
     ]
 
 
@@ -49,7 +50,7 @@ def test_unsupported(opset, text, message):
     ("node", "error", "message"),
     [
         ("Relu(z)", fw.FormatError, "'z' is used, but no input"),
-        ("Relu(y)", fw.FormatError, "'y' is used, but no input"),
+        ("Relu(y)", fw.FormatError, "depends on its own output"),
         ("Relu(x, x)", fw.FormatError, "takes the inputs"),
         ('Add(x, "")', fw.FormatError, "needs the input 'B'"),
         ("Relu<slope = 1>(x)", fw.FormatError, "no attribute 'slope'"),
@@ -61,6 +62,8 @@ def test_unsupported(opset, text, message):
         ("Reshape(x, five)", fw.ShapeError, "cannot reshape"),
         ("Gather(x, five)", fw.ShapeError, "indices from 5 to 5 do not fit axis 0"),
         ("Add(x, five)", fw.ShapeError, "f32.* i64"),
+        ("Det(x)", fw.ShapeError, "needs square matrices"),
+        ("RoiAlign(x, x, five)", fw.ShapeError, "needs images of rank 4"),
         ("Conv(x, x)", fw.ShapeError, "a window over 0 axes"),
     ],
 )

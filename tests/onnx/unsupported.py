@@ -34,7 +34,7 @@ REFUSALS = [
     ),
     Refusal(
         "domains other than the standard one",
-        r"adagrad|adam|ai_onnx_ml|(nesterov_)?momentum|flexattention(?!.*expanded)",
+        r"adagrad|adam|ai_onnx_ml_(label_encoder|tree_ensemble)|(nesterov_)?momentum",
         r"ai\.onnx\.(ml|preview)",
     ),
     Refusal(
@@ -42,17 +42,8 @@ REFUSALS = [
         r"nonmaxsuppression|nonzero|unique",
         f"{_MISSING_OP}|depends on the data",
     ),
-    Refusal(
-        "other ops",
-        r"bitcast|(basic_)?deform_conv|dequantizepacked|det_|melweightmatrix|roialign|scan_sum$",
-        _MISSING_OP,
-    ),
+    Refusal("other ops", r"scan_sum$", _MISSING_OP),
     Refusal("random numbers", r"bernoulli|training_dropout(?!_zero_ratio)", f"{_MISSING_OP}|is random"),
-    Refusal(
-        "ONNX and ONNX Runtime disagree on the result",
-        r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-        "overhangs",
-    ),
 ]
 
 

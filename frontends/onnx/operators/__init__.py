@@ -2,8 +2,10 @@
 
 from foldwise.frontends.onnx.call import CONVERTERS
 from foldwise.frontends.onnx.operators import (  # noqa: F401
+    classical,
     control,
     elementwise,
+    flex_attention,
     grouped_weights,
     indexing,
     normalization,
@@ -12,6 +14,8 @@ from foldwise.frontends.onnx.operators import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    regions,
+    reinterpreting,
     sampling,
     shapes,
     signal,

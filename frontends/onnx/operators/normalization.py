@@ -56,9 +56,12 @@ def rms_norm(call: Call, x: Node, scale: Node) -> Node:
     return ops.cast(_affine(normalization.rms_norm(widen(x), axes, call["epsilon"]), scale, None), scale.dtype)
 
 
-@converts("BatchNormalization", since=9)
+@converts("BatchNormalization", limits="training only from opset 14")
 def batch_norm(call: Call, x: Node, scale: Node, bias: Node, mean: Node, variance: Node) -> list[Node]:
     wide = widen(x) if x.rank > 1 else ops.reshape(widen(x), (x.size, 1))
+    if not call.get("spatial", 1):  # each element of a sample has parameters of its own
+        wide = ops.merge_axes(wide, 1, wide.rank - 1)
+        scale, bias, mean, variance = (ops.reshape(each, [each.size]) for each in (scale, bias, mean, variance))
     running = []
     if call.get("training_mode"):
         axes = [0, *range(2, wide.rank)]

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and determinants."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from foldwise.compiler import ops
 from foldwise.compiler.errors import FormatError, ShapeError, SizesDiffer
 from foldwise.compiler.ir import DType, Node
 from foldwise.compiler.nn import integer_products
+from foldwise.compiler.nn.determinant import determinant
 from foldwise.frontends.onnx.call import Call, converts
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
@@ -34,6 +35,11 @@ def gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
         c = ops.cast(c, result.dtype)
         result = ops.add(result, ops.broadcast(c if beta == 1 else ops.mul(c, beta), result.shape))
     return ops.cast(result, a.dtype)
+
+
+@converts("Det")
+def det(call: Call, x: Node) -> Node:
+    return determinant(x)
 
 
 @converts("Einsum")

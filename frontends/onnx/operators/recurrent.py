@@ -78,6 +78,8 @@ def run_directions(
         cell = kind(weights[index], recurrent_weights[index], multiply=multiply, **options)
         start = [each and _of_direction(each, index) for each in initial]
         sequence, state = recurrent.run(cell, x, start, reverse=reverse, lengths=lengths)
+        if lengths is not None:  # ONNX Runtime ends an empty sequence with zeros, whatever it started with
+            state = [ops.select(ops.apply("eq", ops.merge_axes(lengths, 1, 0), 0), 0, each) for each in state]
         sequences.append(sequence)
         states.append(state)
     y = ops.stack(sequences, 1)

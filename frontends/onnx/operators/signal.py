@@ -1,15 +1,16 @@
-"""Fourier transforms."""
+"""Fourier transforms, and the mel scale."""
+
+import numpy as np
 
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError
 from foldwise.compiler.ir import Node
-from foldwise.compiler.nn.fourier import LONGEST, transform
+from foldwise.compiler.nn.fourier import transform
 from foldwise.frontends.onnx.call import Call, converts
+from foldwise.frontends.onnx.reading import read_dtype
 
-_LIMITS = f"a matrix product; lengths up to {LONGEST}"
 
-
-@converts("DFT", limits=_LIMITS)
+@converts("DFT")
 def fourier_transform(call: Call, x: Node, *unused: Node | None) -> Node:
     _check_signal(x)
     axis = ops.axis_of(x, call.scalar("axis", -2))
@@ -20,7 +21,7 @@ def fourier_transform(call: Call, x: Node, *unused: Node | None) -> Node:
     return ops.move_axis(transform(ops.move_axis(x, axis, -2), length, inverse, one_sided), -2, axis)
 
 
-@converts("STFT", limits=_LIMITS)
+@converts("STFT")
 def short_time_transform(call: Call, x: Node, step: Node, window: Node | None = None, *unused: Node | None) -> Node:
     x = ops.merge_axes(x, 2, 0) if x.rank == 2 else x
     _check_signal(x)
@@ -29,6 +30,24 @@ def short_time_transform(call: Call, x: Node, step: Node, window: Node | None = 
     if window is not None:
         frames = ops.mul(frames, ops.reshape(window, (length, 1)))
     return transform(frames, length, False, bool(call["onesided"]))
+
+
+@converts("MelWeightMatrix")
+def mel_weights(call: Call, *unused: Node) -> Node:
+    """`[frequencies, bands]`. Each band is a triangle whose corners are whole frequencies."""
+    bands, length, rate = map(call.scalar, ("num_mel_bins", "dft_length", "sample_rate"))
+    low, high = map(float, map(call.scalar, ("lower_edge_hertz", "upper_edge_hertz")))
+    count = length // 2 + 1
+    if min(bands, length) < 0 or not 0 <= low <= high < count * rate / (length + 1):
+        raise ShapeError(
+            f"a transform of length {length} at {rate} Hz cannot be divided into {bands} bands from {low} to {high} Hz"
+        )
+    # The last corner is one step short of the upper edge, as ONNX has it.
+    mels = np.linspace(np.log1p(low / 700), np.log1p(high / 700), bands + 2, endpoint=False)
+    corners = (length + 1) * 700 * np.expm1(mels) // rate
+    left, peak, right, at = corners[:-2], corners[1:-1], corners[2:], np.arange(count)[:, None]
+    slopes = np.where(at < peak, (at - left) / np.maximum(peak - left, 1), (right - at) / np.maximum(right - peak, 1))
+    return ops.constant(np.where(at == peak, 1, np.maximum(slopes, 0)), read_dtype(call["output_datatype"]))
 
 
 def _check_signal(x: Node) -> None:

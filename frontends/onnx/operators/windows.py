@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from foldwise.compiler import ops
-from foldwise.compiler.errors import ShapeError, UnsupportedError
+from foldwise.compiler.errors import ShapeError
 from foldwise.compiler.ir import Node
 from foldwise.compiler.ir.sizes import provably
 from foldwise.compiler.nn import convolution, integer_products
 from foldwise.compiler.nn.convolution import add_bias
+from foldwise.compiler.nn.deformable_convolution import deformable_conv
 from foldwise.compiler.nn.precision import widen
 from foldwise.compiler.nn.quantization import Quantised
 from foldwise.compiler.nn.transposed_convolution import conv_transpose
@@ -19,10 +20,10 @@ from foldwise.frontends.onnx.call import Call, converts
 
 
 def stated_windows(call: Call, sizes: Sequence[int]) -> list[Window]:
-    """The windows that the attributes describe, but for `auto_pad`."""
+    """The windows that the attributes describe, but for the padding that `auto_pad` adds."""
     rank = len(sizes)
     strides, dilations = call.get("strides") or [1] * rank, call.get("dilations") or [1] * rank
-    pads = call.get("pads") or [0] * 2 * rank
+    pads = (_auto_pad(call) != "VALID" and call.get("pads")) or [0] * 2 * rank
     if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
         raise ShapeError(
             f"a window over {rank} axes needs {rank} strides, {rank} dilations and {2 * rank} pads, "
@@ -57,6 +58,15 @@ def conv(call: Call, x: Node, weights: Node, bias: Node | None = None) -> Node:
     return ops.cast(add_bias(y, bias), x.dtype)
 
 
+@converts("DeformConv")
+def deformed_conv(
+    call: Call, x: Node, weights: Node, offsets: Node, bias: Node | None = None, mask: Node | None = None
+) -> Node:
+    windows = windows_over(call, x, weights.shape[2:])
+    y = deformable_conv(x, weights, offsets, mask, windows, call["group"], call["offset_group"])
+    return ops.cast(add_bias(y, bias), x.dtype)
+
+
 @converts("ConvTranspose")
 def transposed_conv(call: Call, x: Node, weights: Node, bias: Node | None = None) -> Node:
     _check_image(x, weights.rank - 2)
@@ -79,16 +89,13 @@ def _pooling(call: Call, x: Node) -> tuple[list[Window], Rounding]:
     return windows_over(call, x, call["kernel_shape"]), "ceil-inside" if call.get("ceil_mode") else "floor"
 
 
-@converts("AveragePool", limits="not `dilations`, `ceil_mode` and `count_include_pad` at once")
+@converts("AveragePool")
 def average_pool(call: Call, x: Node) -> Node:
     (windows, rounding), count_padding = _pooling(call, x), bool(call.get("count_include_pad"))
     if count_padding and rounding != "floor" and any(window.dilation > 1 for window in windows):
-        # Without dilations PyTorch settles it: what a window overhangs is not counted.
-        raise UnsupportedError(
-            "AveragePool with dilations, ceil_mode and count_include_pad is not supported: "
-            "ONNX's tests count what the last window overhangs, and ONNX Runtime does not",
-            hint="state that overhang in pads, and turn ceil_mode off",
-        )
+        # ONNX's tests count what a dilated window overhangs, though ONNX Runtime does not.
+        axes = zip(windows, x.shape[2:], strict=True)
+        windows = [window.covering(length, window.output_size(length, rounding)) for window, length in axes]
     return convolution.average_pool(x, windows, rounding, count_padding=count_padding)
 
 
