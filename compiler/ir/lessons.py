@@ -5,6 +5,7 @@ that it leaves out gets a graph of its own.
 """
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -79,7 +80,7 @@ def _lesson_of(error: Error, symbols: list[Symbol]) -> Lesson | None:
         a, b = pairs[0]
         gap = (a - b) // common_factor(a, b)
         guesses = itertools.chain(
-            _not_empty(gap), _solved(gap, symbols), _narrowed(-gap * gap), _not_small(gap), _multiples(gap)
+            _not_empty(gap), _solved(gap, symbols), _narrowed(-gap * gap), _not_small(gap), _multiples(gap), _roots(gap)
         )
         # Sizes that broadcast need not be equal: the last row of something that is not empty is one row.
         ones = (
@@ -143,6 +144,17 @@ def _narrowed(margin: int) -> Iterator[Lesson]:
         holds_usually = substitute(margin, {symbol: symbol.usual}) >= 0
         if holds_usually and len(run := range_in_which(margin, symbol, symbol.usual)) > 1:
             yield {symbol: narrowed(symbol, run.start, run.stop - 1)}
+
+
+def _roots(gap: int) -> Iterator[Lesson]:
+    """The few values for which a size that a stride has divided is a number, however far from the usual one."""
+    if len(symbols_of(gap)) == 1:
+        (symbol,) = symbols_of(gap)
+        rising = gap if substitute(gap, {symbol: symbol.most}) > 0 else -gap
+        values = range(symbol.least, symbol.most + 1)
+        first, stop = (bisect_left(values, level, key=lambda at: substitute(rising, {symbol: at})) for level in (0, 1))
+        if first < stop:
+            yield {symbol: narrowed(symbol, values[first], values[stop - 1])}
 
 
 def _multiples(gap: int) -> Iterator[Lesson]:

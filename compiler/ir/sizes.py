@@ -469,6 +469,8 @@ def _floor_divide(dividend: int, divisor: int) -> int:
         return quotient - 1
     if isinstance(divisor, Dim):
         return quotient + _Quotient(rest, divisor).size
+    if len(ends := {end // divisor for end in limits(rest)}) == 1:
+        return quotient + ends.pop()
     varying = {monomial: factor for monomial, factor in terms_of(rest).items() if monomial}
     if max(varying.values()) < 0:
         return quotient - (divisor - 1 - rest) // divisor

@@ -9,13 +9,25 @@ from foldwise.compiler.nn import (
     reductions,
     resize,
     rope,
+    small_floats,
 )
 from foldwise.compiler.ops.composite import Composite
 
+_MODULES = (
+    activations,
+    convolution,
+    normalization,
+    packed_integers,
+    quantization,
+    reductions,
+    resize,
+    rope,
+    small_floats,
+)
 COMPOSITES: tuple[type[Composite], ...] = tuple(
     dict.fromkeys(
         each
-        for module in (activations, convolution, normalization, packed_integers, quantization, reductions, resize, rope)
+        for module in _MODULES
         for each in vars(module).values()
         if isinstance(each, type) and issubclass(each, Composite) and hasattr(each, "keyword")
     )

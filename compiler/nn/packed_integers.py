@@ -61,7 +61,7 @@ def dequantize_groups(packed: Node, width: int, scales: Node, zeros: Node | None
     parameters = [ops.broadcast(_bytes_of(x), (*quants.shape[:-1], 4)) for x in (scales, zeros) if x is not None]
     blocks = ops.concat([*parameters, quants], quants.rank - 1)
     blocks = ops.reshape(blocks, (*leading, groups * blocks.shape[-2] * blocks.shape[-1]))
-    return ops.dequantize(_made_at_load(blocks, packed), linear_name(width, size, zeros is not None, is_exact))
+    return ops.dequantize(made_at_load(blocks, packed), linear_name(width, size, zeros is not None, is_exact))
 
 
 def _bytes_of(parameter: Node) -> Node:
@@ -69,7 +69,7 @@ def _bytes_of(parameter: Node) -> Node:
     return ops.cast(ops.apply("shr", bits, ops.constant([0, 8, 16, 24], DType.u32)), DType.u8)
 
 
-def _made_at_load(node: Node, namesake: Node) -> Node:
+def made_at_load(node: Node, namesake: Node) -> Node:
     """As one constant, if it is made of constants. Folding would stop at the steps that are larger than the result."""
     values: dict[Node, Values] = {}
     for each in reachable([node]):

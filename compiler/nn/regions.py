@@ -4,20 +4,24 @@ A box is a row of left, top, right and bottom, in pixels. Each axis is worked ou
 pixels, and one gather then reads all channels for each pair of taps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError, SizesDiffer
 from foldwise.compiler.ir import DType, Node
-from foldwise.compiler.ir.sizes import ceil_div, larger
 from foldwise.compiler.nn.activations import clamp
 from foldwise.compiler.nn.precision import widen
 
 _TAPS = (3, 4)  # the axes of `[boxes, rows, columns, row taps, column taps, channels]`
-_FEWEST_TAPS = 8
+_MOST_TAPS = 4096
+
+Measure = Callable[[Node], int]
+"""Gives an integer scalar as a size."""
 
 
-def align(x: Node, boxes: Node, images: Node, bins: Sequence[int], function: str, samples: int, least: float) -> Node:
+def align(
+    x: Node, boxes: Node, images: Node, bins: Sequence[int], function: str, samples: int, least: float, measure: Measure
+) -> Node:
     """The "mean" of bilinear samples in each bin, or the "max" of the weighted pixels that they are made of.
 
     A bin has `samples` along each axis or, if that is 0, one for each pixel. No side of a box is less than `least`.
@@ -29,7 +33,7 @@ def align(x: Node, boxes: Node, images: Node, bins: Sequence[int], function: str
         if samples:
             used, most = ops.full(start.shape, samples, DType.i64), samples
         else:
-            used, most = _bounded(ops.cast(ops.apply("ceil", extent), DType.i64), length, count)
+            used, most = _bounded(ops.cast(ops.apply("ceil", extent), DType.i64), measure)
         pixel, weight = _samples(start, extent, (start.shape[0], count, most), used, length, function)
         if function == "mean" and not samples:
             pixel, weight = _by_pixel(pixel, weight, most + 2)
@@ -40,7 +44,7 @@ def align(x: Node, boxes: Node, images: Node, bins: Sequence[int], function: str
     return ops.cast(ops.move_axis(pooled, 3, 1), x.dtype)
 
 
-def max_pool(x: Node, boxes: Node, images: Node, bins: Sequence[int]) -> Node:
+def max_pool(x: Node, boxes: Node, images: Node, bins: Sequence[int], measure: Measure) -> Node:
     """The greatest pixel in each bin of boxes that are rounded to pixels. A bin outside the image gives 0."""
     _check(x, boxes, images, bins)
     rounded = ops.mul(ops.apply("sign", boxes), ops.apply("floor", ops.add(ops.apply("abs", boxes), 0.5)))
@@ -50,7 +54,7 @@ def max_pool(x: Node, boxes: Node, images: Node, bins: Sequence[int]) -> Node:
         number = ops.cast(ops.iota((count, 1), 0), boxes.dtype)
         edges = ops.apply("floor", ops.mul(number, extent)), ops.apply("ceil", ops.mul(ops.add(number, 1), extent))
         first, stop = (ops.cast(clamp(ops.add(each, start), 0, length), DType.i64) for each in edges)
-        used, most = _bounded(ops.sub(stop, first), length, count)
+        used, most = _bounded(ops.sub(stop, first), measure)
         taps = ops.apply("min", ops.iota((most,), 0), ops.sub(used, 1))  # spare taps repeat the last
         pixels.append(clamp(ops.add(first, taps), 0, length - 1))
         has_pixels.append(ops.apply("lt", 0, used))
@@ -73,11 +77,11 @@ def _sides(boxes: Node) -> list[tuple[Node, Node]]:
     return [(top, bottom), (left, right)]
 
 
-def _bounded(taps: Node, length: int, bins: int) -> tuple[Node, int]:
-    """Counts of taps that depend on the boxes, and a size that is at least each: enough for the whole image."""
-    most = larger(ceil_div(length, bins) + 2, _FEWEST_TAPS)
-    what = "a box much larger than its image is not supported: the pixels along one of its bins"
-    return ops.checked(ops.apply("max", taps, 0), 0, most + 1, what), most
+def _bounded(taps: Node, measure: Measure) -> tuple[Node, int]:
+    """Counts of taps that depend on the boxes, and a size that is at least each."""
+    taps = ops.checked(ops.apply("max", taps, 0), 0, _MOST_TAPS + 1, "the count of pixels along a bin of a box")
+    every = ops.concat([ops.reshape(taps, [taps.size]), ops.constant([1], DType.i64)], 0)  # there may be no box
+    return taps, measure(ops.sub(ops.reduce("max", every, [0]), 1)) + 1
 
 
 def _samples(

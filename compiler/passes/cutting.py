@@ -86,9 +86,10 @@ class _Cutter:
         self._roots.add(node)
         return node
 
-    def _empty_with(self, node: Node) -> frozenset[int]:
-        """Those of its sizes that are 0 if the counts are."""
-        return frozenset(size for size in node.shape if is_open(size) and substitute(size, self._zeros) == 0)
+    def _empty_with(self, node: Node) -> frozenset[Symbol]:
+        """The counts in those of its sizes that are 0 if the counts are."""
+        sizes = (size for size in node.shape if is_open(size) and substitute(size, self._zeros) == 0)
+        return frozenset(_symbols(sizes) & self._zeros.keys())
 
     def _find_readers(self) -> None:
         """Views, and what comes from constants and sizes alone, are built again in each graph that uses them."""
@@ -147,7 +148,7 @@ class _Cutter:
     def _compute(self, wanted: Sequence[Node]) -> None:
         """Each node as late as can be."""
         turns: dict[Node, int] = {}
-        parts: defaultdict[tuple[int, frozenset[int]], list[Node]] = defaultdict(list)
+        parts: defaultdict[tuple[int, frozenset[Symbol]], list[Node]] = defaultdict(list)
         for node in reversed(reachable(wanted, until=self._values)):
             if node in self._reads and node not in self._values:
                 kind = self._empty_with(node)

@@ -46,10 +46,14 @@ class Decider(ABC):
 
     @abstractmethod
     def count(self, node: Node, most: int) -> int:
-        """As `Context.count`."""
+        """An integer scalar as a size, for which 0 is nothing unusual."""
 
     def is_measured(self, size: int) -> bool:
         return False
+
+    def first_like(self, node: Node) -> Node:
+        """It, or an earlier node that computes the same. Exporters repeat a `NonZero` for each use of one mask."""
+        return node
 
     def sources(self, node: Node) -> frozenset[Node]:
         """The inputs, and the other values of a call, that it is computed from."""
@@ -117,6 +121,7 @@ class EveryCall(Decider):
         self._names: dict[str, int] = {}
         self._results = itertools.count()
         self._numbers: dict[Node, int] = {}
+        self._firsts: dict[int, Node] = {}
         self._structures: dict[object, int] = {}
         self._measures: dict[int, Event] = {}
 
@@ -154,6 +159,9 @@ class EveryCall(Decider):
 
     def is_measured(self, size: int) -> bool:
         return not self._measured.isdisjoint(symbols_of(size))
+
+    def first_like(self, node: Node) -> Node:
+        return self._firsts.setdefault(self.number_of(node), node)
 
     def new_size(self, usual: int = USUAL_HINT, most: int = LARGEST_SIZE) -> int:
         """It is named after the node at hand, so that the next import finds what was learnt of it."""
@@ -205,7 +213,7 @@ class EveryCall(Decider):
         return _as_array(self._measures[number].sizes[0], node)
 
     def number_of(self, node: Node) -> int:
-        """Equal for nodes that compute the same. Exporters repeat a `NonZero` for each use of one mask."""
+        """Equal for nodes that compute the same."""
         for each in reachable([node], until=self._numbers):
             if each not in self._numbers:
                 structure = identity_of(each), *(self._numbers[x] for x in each.operands)

@@ -18,12 +18,12 @@ from foldwise.compiler.ir.signature import RANDOM_KEYS
 from foldwise.compiler.ir.sizes import OpenSizeError, provably
 from foldwise.compiler.location import located
 from foldwise.compiler.nn.noise import derived_key
-from foldwise.compiler.nn.packed_integers import width_of
 from foldwise.compiler.nn.quantization import DequantizeLinear
 from foldwise.frontends.onnx import schemas
 from foldwise.frontends.onnx.call import Call, Context
 from foldwise.frontends.onnx.contrib import full_name
 from foldwise.frontends.onnx.deciding import Decider
+from foldwise.frontends.onnx.narrow_types import NARROW_TYPES, narrow_type_of
 from foldwise.frontends.onnx.operators import CONVERTERS
 from foldwise.frontends.onnx.operators.randomness import RANDOM_OPS
 from foldwise.frontends.onnx.reading import StoredModel, node_label, read_attribute, read_initializers, read_opsets
@@ -34,33 +34,28 @@ from foldwise.frontends.onnx.values import Value
 
 # Enough for any arithmetic on shapes. Larger constants are left to the compiler, so weights keep their names.
 _LARGEST_FOLDED = 64
-_TAKE_NARROW_INTEGERS = {
-    "DequantizeLinear",
-    "GatherBlockQuantized",
-    "Identity",
-    "QuantizeLinear",
-    "Reshape",
-    "Transpose",
-}
+_TAKE_NARROW_TYPES = {"Cast", "CastLike", "DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear", "Shape", "Size"}
+_TAKE_NARROW_TYPES |= {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def import_model(model: StoredModel, types: Mapping[str, TensorType], decider: Decider) -> Imported:
+    """An input or an output of a narrow type is its bits, in bytes."""
     with located(model.name):
         inputs = {name: Input(name, each)() for name, each in types.items()}
-        values = ChainMap[str, Value | None]({**model.weights, **inputs})
+        codes = {each.name: each.type.tensor_type.elem_type for each in model.graph.input if each.name in inputs}
+        narrow = {name: NARROW_TYPES[code] for name, code in codes.items() if code in NARROW_TYPES}
+        seen = {name: narrow[name].from_bits(x) if name in narrow else x for name, x in inputs.items()}
+        values = ChainMap[str, Value | None]({**model.weights, **seen})
         scope = Scope(model, decider, values, model.opsets, {}, f"{model.name}:", lambda: inputs[RANDOM_KEYS])
         scope.convert_all(model.graph.node)
         outputs = {}
-        for output in model.graph.output:
-            value = scope.lookup(output.name)
-            if not isinstance(value, Node):
-                raise UnsupportedError(
-                    f"output {output.name!r} is a sequence or an optional; only tensors are supported"
-                )
-            if (width := width_of(value)) < 8:
-                raise UnsupportedError(f"output {output.name!r} has integers of {width} bits, which are not supported")
-            outputs[str(output.name)] = value
-        return Imported(inputs, outputs, decider)
+        for name in (str(each.name) for each in model.graph.output):
+            if not isinstance(value := scope.lookup(name), Node):
+                raise UnsupportedError(f"output {name!r} is a sequence or is absent; only tensors are supported")
+            if kind := narrow_type_of(value):
+                narrow[name], value = kind, kind.to_bits(value)
+            outputs[name] = value
+        return Imported(inputs, outputs, decider, {name: each.name for name, each in narrow.items()})
 
 
 class _Captured(dict[str, Value | None]):
@@ -163,8 +158,9 @@ class Scope(Context):
         schemas.check_attributes(schema, attributes)
         schemas.check_operands(schema, operands)
         attributes = schemas.default_attributes(schema) | attributes
-        if schema.name not in _TAKE_NARROW_INTEGERS and any(isinstance(x, Node) and width_of(x) < 8 for x in operands):
-            raise UnsupportedError(f"{schema.name} of integers of fewer than 8 bits is not supported")
+        narrow = next(filter(None, (narrow_type_of(x) for x in operands if isinstance(x, Node))), None)
+        if narrow and schema.name not in _TAKE_NARROW_TYPES:
+            raise UnsupportedError(f"{schema.name} of the element type {narrow.name} is not supported")
         if full_name(schema.domain, schema.name) in CONVERTERS:
             return self._apply(schema, operands, attributes, len(node.output))
         body = schemas.function_body(schema, self.opsets[""], attributes, operands, node.output)
@@ -225,7 +221,7 @@ def _is_small_constant(value: Value) -> bool:
 def _folded(value: Value) -> Value:
     if not isinstance(value, Node) or not provably(value.size <= _LARGEST_FOLDED):
         return value
-    if isinstance(value.op, Constant | DequantizeLinear) or width_of(value) < 8:  # later ops look at how it is stored
+    if isinstance(value.op, Constant | DequantizeLinear) or narrow_type_of(value):  # later ops look at how it is stored
         return value
     try:
         return as_node(work_out(value, {}), value.dtype)

@@ -30,19 +30,13 @@ from foldwise.compiler.ir import DType, Node, Owned, Values
 from foldwise.compiler.location import located
 from foldwise.compiler.nn.packed_integers import unpack
 from foldwise.compiler.open_file import OpenFile
+from foldwise.frontends.onnx.narrow_types import NARROW_TYPES
 from foldwise.frontends.onnx.ordering import node_label as node_label
 from foldwise.frontends.onnx.ordering import sort_function, sort_graph
 from foldwise.frontends.onnx.skeleton import Skeleton, skeleton_of
 from foldwise.frontends.onnx.tensor_data import TensorData
 
 DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
-NARROW_INTEGERS: dict[int, tuple[int, DType]] = {
-    TensorProto.INT4: (4, DType.i8),
-    TensorProto.UINT4: (4, DType.u8),
-    TensorProto.INT2: (2, DType.i8),
-    TensorProto.UINT2: (2, DType.u8),
-}
-"""The width of each, and the type in which its elements are seen."""
 _MOST_SPARSE_BYTES = 2**31  # when dense: a few bytes of a file can state any shape
 
 
@@ -152,12 +146,14 @@ def read_initializers(graph: GraphProto, data: TensorData) -> dict[str, Node]:
 
 
 def _read_weight(tensor: TensorProto, data: TensorData) -> Node:
-    if tensor.data_type not in NARROW_INTEGERS or min(tensor.dims, default=0) < 0:
+    if (narrow := NARROW_TYPES.get(tensor.data_type)) is None or min(tensor.dims, default=0) < 0:
         return ops.constant(read_tensor(tensor, data), name=str(tensor.name))
-    (width, dtype), count, stored = NARROW_INTEGERS[tensor.data_type], math.prod(tensor.dims), TensorProto()
+    count, stored = math.prod(tensor.dims), TensorProto()
     stored.CopyFrom(tensor)
-    stored.data_type, stored.dims[:] = TensorProto.UINT8, [min(-(-count * width // 8), 2**62)]
-    return ops.reshape(unpack(_read_weight(stored, data), width, count, dtype.is_signed), tensor.dims)
+    stored.data_type, stored.dims[:] = TensorProto.UINT8, [min(-(-count * narrow.width // 8), 2**62)]
+    bits = _read_weight(stored, data)
+    elements = unpack(bits, narrow.width, count, narrow.dtype.is_signed) if narrow.width < 8 else bits
+    return ops.reshape(narrow.from_bits(elements) if narrow.dtype.is_float else elements, tensor.dims)
 
 
 def read_tensor(tensor: TensorProto, data: TensorData) -> Values:

@@ -18,6 +18,7 @@ from foldwise.compiler.ir.template import Probe
 from foldwise.compiler.location import located
 from foldwise.frontends.onnx.deciding import EveryCall, NeedsCall, OneCall
 from foldwise.frontends.onnx.importer import import_model
+from foldwise.frontends.onnx.narrow_types import NARROW_TYPES
 from foldwise.frontends.onnx.operators.randomness import RANDOM_OPS
 from foldwise.frontends.onnx.reading import StoredModel, read_dtype
 from foldwise.frontends.onnx.routines import Imported
@@ -154,7 +155,7 @@ def _declared(info: ValueInfoProto, dims: Dims) -> _Declared:
     """A name that the first axis shares with another says nothing of their sizes, unless the user gives it one."""
     _check_is_tensor(info, "input")
     tensor = info.type.tensor_type
-    dtype = read_dtype(tensor.elem_type, f"input {info.name!r}")
+    dtype = DType.u8 if tensor.elem_type in NARROW_TYPES else read_dtype(tensor.elem_type, f"input {info.name!r}")
     if not tensor.HasField("shape"):
         return _Declared(dtype, None)
     sizes: list[int | str] = []

@@ -13,6 +13,7 @@ from foldwise.compiler.nn.normalization import log_partition
 from foldwise.compiler.nn.precision import in_f32, widen
 from foldwise.frontends.onnx import idioms
 from foldwise.frontends.onnx.call import Call, converts
+from foldwise.frontends.onnx.narrow_types import NARROW_TYPES, narrow_type_of, widened
 from foldwise.frontends.onnx.reading import read_dtype
 from foldwise.frontends.onnx.rounding import stated_cast
 from foldwise.frontends.onnx.values import Value
@@ -103,14 +104,11 @@ def clip(call: Call, x: Node, low: Node | None = None, high: Node | None = None)
     return x
 
 
-@converts("Cast")
-def cast(call: Call, x: Node) -> Node:
-    return stated_cast(x, read_dtype(call["to"]))
-
-
-@converts("CastLike")
-def cast_like(call: Call, x: Node, like: Node) -> Node:
-    return stated_cast(x, like.dtype)
+@converts("Cast", "CastLike")
+def cast(call: Call, x: Node, like: Node | None = None) -> Node:
+    if narrow := narrow_type_of(like) if like else NARROW_TYPES.get(call["to"]):
+        return narrow.cast(x, saturate=bool(call.get("saturate", True)))
+    return stated_cast(widened(x), like.dtype if like else read_dtype(call["to"]))
 
 
 @converts("Identity")

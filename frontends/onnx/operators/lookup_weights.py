@@ -39,5 +39,5 @@ def matmul(call: Call, a: Node, packed: Node, scales: Node) -> Node:
     levels = ops.constant(_NF4 if call.choice("quant_type", 0, 1) else _FP4, DType.f32)
     scales = quantization.per_block(ops.cast(ops.reshape(scales, [-1]), DType.f32), (count,), [block])
     weights = ops.reshape(ops.mul(ops.take(levels, ops.narrow(codes, 0, 0, count), 0), scales), (call["N"], call["K"]))
-    weights = packed_integers._made_at_load(weights, packed)
+    weights = packed_integers.made_at_load(weights, packed)
     return ops.cast(ops.matmul(a, ops.matrix_transpose(weights)), a.dtype)

@@ -9,10 +9,9 @@ from foldwise.compiler.nn import convolution, packed_integers, quantization
 from foldwise.compiler.nn.convolution import add_bias
 from foldwise.compiler.nn.integer_products import centred
 from foldwise.frontends.onnx.call import Call, converts
+from foldwise.frontends.onnx.narrow_types import NARROW_TYPES, narrow_type_of
 from foldwise.frontends.onnx.operators.windows import windows_over
-from foldwise.frontends.onnx.reading import NARROW_INTEGERS, read_dtype
-
-_TYPES = "not floats of 8 bits or fewer"
+from foldwise.frontends.onnx.reading import read_dtype
 
 
 def _spread(call: Call, parameter: Node, x: Node) -> Node:
@@ -26,22 +25,25 @@ def _stated_dtype(call: Call, name: str, default: DType) -> DType:
     return read_dtype(call[name]) if call.get(name) else default
 
 
-@converts("QuantizeLinear", limits=_TYPES)
+@converts("QuantizeLinear")
 def quantize(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
-    if call.get("output_dtype") in NARROW_INTEGERS:
-        width, dtype = NARROW_INTEGERS[call["output_dtype"]]
-    else:
-        dtype = zero.dtype if zero else _stated_dtype(call, "output_dtype", DType.u8)
-        width = packed_integers.width_of(zero) if zero else 8
+    narrow = narrow_type_of(zero) if zero else NARROW_TYPES.get(call.get("output_dtype"))
+    dtype = narrow.dtype if narrow else zero.dtype if zero else _stated_dtype(call, "output_dtype", DType.u8)
+    width = narrow.width if narrow else 8
     least = -(1 << width - 1) if dtype.is_signed else 0
     limits = (least, least + (1 << width) - 1) if width < 8 else None
     scale = ops.cast(scale, _stated_dtype(call, "precision", scale.dtype if scale.dtype.is_float else DType.f64))
+    if narrow and dtype.is_float:
+        steps = ops.div(ops.cast(x, dtype), ops.cast(_spread(call, scale, x), dtype))
+        return narrow.cast(
+            ops.add(steps, _spread(call, zero, x)) if zero else steps, saturate=call.get("saturate", True)
+        )
     zero = ops.constant(0, dtype) if zero is None else _spread(call, zero, x)
     quants = quantization.quantize_linear(x, _spread(call, scale, x), zero, limits)
     return packed_integers.narrowed(quants, width) if limits else quants
 
 
-@converts("DequantizeLinear", limits=_TYPES)
+@converts("DequantizeLinear")
 def dequantize(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
     scale = ops.cast(scale, _stated_dtype(call, "output_dtype", scale.dtype))
     spread = _spread(call, scale, x), zero and _spread(call, zero, x)  # which checks their shapes
@@ -99,7 +101,7 @@ def integer_matmul(call: Call, a: Node, b: Node, a_zero: Node | None = None, b_z
     return ops.matmul(_centred(a, a_zero and _per_row(a_zero, a)), _centred(b, b_zero))
 
 
-@converts("QLinearMatMul", limits=_TYPES)
+@converts("QLinearMatMul", limits="integers")
 def quantized_matmul(call: Call, *operands: Node) -> Node:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     total = integer_matmul(call, a, b, a_zero, b_zero)

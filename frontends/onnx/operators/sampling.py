@@ -58,7 +58,7 @@ def resize_image(call: Call, x: Node, *unused: Node | None) -> Node:
 
 def _output_size(call: Call, x: Node, axes: Sequence[int]) -> tuple[list[int], list[float] | None]:
     """The size of every axis, and its scale unless those are the ratios of the sizes."""
-    sizes, factors, lengths = call.static("sizes"), call.static("scales"), [x.shape[axis] for axis in axes]
+    sizes, factors, lengths = call.static("sizes", is_size=True), call.static("scales"), [x.shape[n] for n in axes]
     given = sizes or factors or []
     is_positive = all(possibly(each > 0) and each != math.inf for each in given) or (bool(sizes) and x.size == 0)
     if bool(sizes) == bool(factors) or len(given) != len(axes) or not is_positive:

@@ -17,7 +17,7 @@ def _true_places(call: Call, mask: Node) -> Node:
     if not (mask.is_open or call.context.decider.sources(mask)):
         return ops.constant(np.flatnonzero(call.context.value(mask)))
     count = call.context.decider.count(ops.reduce("add", ops.cast(mask, DType.i64), [0]), mask.size)
-    return ops.narrow(ops.argsort(mask, 0, descending=True), 0, 0, count)
+    return call.context.decider.first_like(ops.narrow(ops.argsort(mask, 0, descending=True), 0, 0, count))
 
 
 def _coordinates(places: Node, shape: tuple[int, ...]) -> list[Node]:

@@ -17,6 +17,7 @@ from foldwise.frontends.onnx.size_arithmetic import as_node
 
 _CONSTANT_TYPES = {
     "value": None,
+    "sparse_value": None,
     "value_float": DType.f32,
     "value_floats": DType.f32,
     "value_int": DType.i64,
@@ -24,7 +25,7 @@ _CONSTANT_TYPES = {
 }
 
 
-@converts("Constant", limits="dense numbers")
+@converts("Constant", limits="numbers")
 def constant(call: Call) -> Node:
     for name, dtype in _CONSTANT_TYPES.items():
         if name in call.attributes:
