@@ -14,11 +14,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks import host, ik_llama, program_files, programs
+from benchmarks import ik_llama, program_files, programs
 from benchmarks.__main__ import positive
 from benchmarks.backend.commands import SIDES, Side
 from benchmarks.backend.jobs import perplexity
-from benchmarks.page import render_blocks
+from benchmarks.page import publish
 from benchmarks.peer_cache import Unavailable
 from benchmarks.report import Table
 from foldwise.compiler.ops.blocks import GGML_FORMATS
@@ -93,10 +93,7 @@ def main() -> None:
     if options.types:
         header = ["Type", "Prompt, tokens/s", "Over native", "Generation, tokens/s", "Over native"]
         tables["types"] = Table(header, [_type_row(type, sides, options.rounds) for type in options.types])
-    blocks = {name: f"{table}\n\n{host.cpu()}, {options.threads} threads." for name, table in tables.items()}
-    print(*blocks.values(), sep="\n\n")
-    if options.render:
-        render_blocks(options.render, blocks)
+    publish(tables, options.threads, options.render)
 
 
 if __name__ == "__main__":

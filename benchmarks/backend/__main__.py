@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import host
 from benchmarks.backend.commands import SIDES, Finished, Side
 from benchmarks.backend.jobs import JOBS, RATES, TYPES, Job, perplexity
 from benchmarks.peer_cache import Unavailable
@@ -80,13 +79,9 @@ def main() -> None:
     with TemporaryDirectory() as cache:
         os.environ["FOLDWISE_CACHE"] = cache
         tables |= {name: make(sides, options.rounds) for name, make in _OTHER_TABLES.items() if name in options.only}
-    caption = f"{host.cpu()}, {options.threads} threads."
-    blocks = {name: f"{table}\n\n{caption}" for name, table in tables.items()}
-    print(*blocks.values(), sep="\n\n")
-    if options.render:
-        from benchmarks.page import render_blocks  # its imports are large
+    from benchmarks.page import publish  # its imports are large
 
-        render_blocks(options.render, blocks)
+    publish(tables, options.threads, options.render)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks import record
+from benchmarks import host, record
 from benchmarks.case import BenchmarkError
 from benchmarks.page import chart
 from benchmarks.page.blocks import blocks
@@ -20,6 +20,15 @@ def render(record_path: Path) -> None:
     if "models" in runs and runs["models"].timings:
         chart.draw(runs["models"], record_path.with_name(chart.FILE))
     path.write_text(text, encoding="utf-8")
+
+
+def publish(tables: Mapping[str, object], threads: int, page: Path | None, versions: str = "") -> None:
+    """Print each under its caption, and write it into the `page` too if there is one."""
+    caption = ", ".join(filter(None, [host.cpu(), f"{threads} threads", versions]))
+    named = {name: f"{table}\n\n{caption}." for name, table in tables.items()}
+    print(*named.values(), sep="\n\n")
+    if page:
+        render_blocks(page, named)
 
 
 def render_blocks(page: Path, named: Mapping[str, str]) -> None:

@@ -16,9 +16,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import host
 from benchmarks.case import BenchmarkError
-from benchmarks.page import render_blocks
+from benchmarks.page import publish
 from benchmarks.pytorch.catalogue import ARCHITECTURES
 from benchmarks.report import Table
 from benchmarks.timing import check
@@ -108,9 +107,7 @@ def main() -> None:
     if min(options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
     version = torch.__version__.partition("+")[0]
-    print(block := f"{table_of(options)}\n\n{host.cpu()}, {options.threads} threads, PyTorch {version}.")
-    if options.render:
-        render_blocks(options.render, {"pytorch": block})
+    publish({"pytorch": table_of(options)}, options.threads, options.render, f"PyTorch {version}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Public ONNX files, run as they come, beside ONNX Runtime."""
