@@ -1,7 +1,7 @@
 """The files. None is edited, and none was exported for this project."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from benchmarks.hub import calls
 from benchmarks.hub.calls import Arrays, Run
 from benchmarks.hub.files import from_hub, from_wheel
 
-_QUANTISED = 2e-2  # a rounding that goes the other way moves all that follows
+_ROUGH = 2e-2  # a rounding that goes the other way moves all that follows
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PublicFile:
     tolerance: float = 1e-6
     """The most NMSE."""
     is_chaotic: bool = False
-    """ONNX Runtime's own sound changes with its optimisations, by the phase. So spectra are compared, not samples."""
+    """It takes the phase of rounding noise, which no two transforms share. So spectra are compared, not samples."""
 
 
 def _plain(
@@ -45,9 +45,7 @@ def _both(
 ) -> list[PublicFile]:
     return [
         PublicFile(name, kind, partial(from_hub, repository, f"onnx/{stem}.onnx"), made),
-        PublicFile(
-            f"{name} int8", kind, partial(from_hub, repository, f"onnx/{stem}_quantized.onnx"), made, _QUANTISED
-        ),
+        PublicFile(f"{name} int8", kind, partial(from_hub, repository, f"onnx/{stem}_quantized.onnx"), made, _ROUGH),
     ]
 
 
@@ -79,7 +77,10 @@ _RECORDINGS = _plain(
 FILES = [
     *(_piper("en_US", voice, "medium") for voice in ("ljspeech", "john", "kristin")),
     _piper("en_GB", "cori", "high"),
-    *_both("Kokoro", "speech", _KOKORO, "model", _plain(calls.kokoro, _KOKORO)),
+    *(
+        replace(each, tolerance=_ROUGH, is_chaotic=True)
+        for each in _both("Kokoro", "speech", _KOKORO, "model", _plain(calls.kokoro, _KOKORO))
+    ),
     *_both(
         "whisper-tiny encoder",
         "speech",

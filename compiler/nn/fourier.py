@@ -28,6 +28,7 @@ def transform(x: Node, length: int, inverse: bool, one_sided: bool, dtype: DType
     else:
         responses = np.fft.fft(impulses, length)[..., : half if one_sided else length]
     matrix = np.stack([responses] if inverse and one_sided else [responses.real, responses.imag], axis=-1)
+    matrix[abs(matrix) < 1e-14] = 0  # so that what is real comes out as real
     # Sums of thousands of terms cancel almost wholly at quiet frequencies, which f32 would fill with noise.
     samples = ops.merge_axes(ops.cast(ops.narrow(x, -2, 0, inputs), dtype), x.rank - 2, 2)
     product = ops.matmul(samples, ops.constant(matrix.reshape(inputs * x.shape[-1], -1), dtype))

@@ -9,6 +9,8 @@ from foldwise.compiler.nn.fourier import transform
 from foldwise.frontends.onnx.call import Call, converts
 from foldwise.frontends.onnx.reading import read_dtype
 
+_SPECK = 1e-30
+
 
 @converts("DFT")
 def fourier_transform(call: Call, x: Node, *unused: Node | None) -> Node:
@@ -29,7 +31,7 @@ def short_time_transform(call: Call, x: Node, step: Node, window: Node | None = 
     frames = ops.move_axis(ops.unfold(x, 1, ops.Window(length, call.scalar("frame_step"))), 1, 2)
     if window is not None:
         frames = ops.mul(frames, ops.reshape(window, (length, 1)))
-    return transform(frames, length, False, bool(call["onesided"]))
+    return _off_the_cut(transform(frames, length, False, bool(call["onesided"])))
 
 
 @converts("MelWeightMatrix")
@@ -48,6 +50,17 @@ def mel_weights(call: Call, *unused: Node) -> Node:
     left, peak, right, at = corners[:-2], corners[1:-1], corners[2:], np.arange(count)[:, None]
     slopes = np.where(at < peak, (at - left) / np.maximum(peak - left, 1), (right - at) / np.maximum(right - peak, 1))
     return ops.constant(np.where(at == peak, 1, np.maximum(slopes, 0)), read_dtype(call["output_datatype"]))
+
+
+def _off_the_cut(spectra: Node) -> Node:
+    """An imaginary part of exactly 0 gets a speck of the sign that gives a negative number the angle +pi.
+
+    Exporters' atan2 gives -pi there, where PyTorch's gives +pi. ONNX Runtime's rounding hides that, and vocoders that
+    take a spectrum's phase rely on it.
+    """
+    real, imaginary = (ops.narrow(spectra, -1, part, 1) for part in (0, 1))
+    is_on_cut = ops.apply("and", ops.apply("eq", imaginary, 0), ops.apply("lt", real, 0))
+    return ops.concat([real, ops.select(is_on_cut, _SPECK, imaginary)], -1)
 
 
 def _check_signal(x: Node) -> None:
