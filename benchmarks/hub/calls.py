@@ -1,5 +1,7 @@
 """The calls that an application of each kind makes. The first of each is not timed."""
 
+# ruff: noqa: RUF001, E501
+
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

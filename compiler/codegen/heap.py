@@ -1,4 +1,4 @@
-"""A binary heap of a line's elements, each with its place in the line."""
+"""A line's elements as integers that sort as they do, each with its place in the line, and a binary heap of those."""
 
 from dataclasses import dataclass
 
@@ -19,14 +19,11 @@ def words_in_entry(dtype: DType, length: int) -> int:
 
 
 @dataclass(frozen=True)
-class Heap:
-    """Its root is the entry that a sort would put first, or else last."""
-
+class Entries:
     function: Function
     memory: Buffer
     start: Term
     words: int
-    root_is_first: bool
 
     def entry(self, value: Term, dtype: DType, place: Term, descending: bool) -> Entry:
         key, place = _ordered(self.function, value, dtype.arithmetic), convert(place, "int64")
@@ -44,9 +41,18 @@ class Heap:
         for number, word in enumerate(entry):
             self.function.write(self.memory, self.start + self.words * i64(position) + number, word)
 
-    def is_above(self, a: Entry, b: Entry) -> Term:
-        a, b = (a, b) if self.root_is_first else (b, a)
+    def is_before(self, a: Entry, b: Entry) -> Term:
         return a[0] < b[0] if self.words == 1 else select(equal(a[0], b[0]), a[1] < b[1], a[0] < b[0])
+
+
+@dataclass(frozen=True)
+class Heap(Entries):
+    """Its root is the entry that a sort would put first, or else last."""
+
+    root_is_first: bool
+
+    def is_above(self, a: Entry, b: Entry) -> Term:
+        return self.is_before(a, b) if self.root_is_first else self.is_before(b, a)
 
     def arrange(self, size: Term | int) -> None:
         with self.function.loop(half := quotient(size, 2)) as done:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from foldwise.compiler.codegen.heap import words_in_entry
 from foldwise.compiler.codegen.scope import Scope
-from foldwise.compiler.codegen.terms import Term, i64, is_nan, least, lift, literal, select, spread
+from foldwise.compiler.codegen.terms import Term, is_nan, literal, spread
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat
-from foldwise.compiler.ir.sizes import is_open
-from foldwise.compiler.kernels.expressions import Buffer, Expr, Reduction, call, cast, load
+from foldwise.compiler.kernels.expressions import Expr, call, cast, load
 from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.ops import Argsort, Scan, Scatter, Suppress, TopK, identity
@@ -37,6 +37,10 @@ class Lines:
     @property
     def after(self) -> Loop:
         return Loop("after", math.prod(self.kernel.shape[self.op.axis + 1 :]))
+
+    @property
+    def entry_words(self) -> int:
+        return words_in_entry(self.kernel.operands[0].value.dtype, self.along(0).extent)
 
     def along(self, operand: int, name: str = "along") -> Loop:
         return Loop(name, self.kernel.operands[operand].shape[self.op.axis])
@@ -86,55 +90,3 @@ def precedes(scope: Scope, lines: Lines, a: Term, b: Term) -> Term:
     key = lines.element(0, along)
     a, b = (scope.at(along, index).value(key) for index in ((b, a) if lines.op.descending else (a, b)))
     return tirx.Or(a < b, tirx.And(is_nan(b), tirx.Not(is_nan(a)))) if key.dtype.is_float else a < b
-
-
-def emit_partition(scope: Scope, lines: Lines) -> None:
-    """An argsort of bools, with no branch: each goes to the next place of its kind."""
-    assert isinstance(lines.op, Argsort)
-    function, along, moved = scope.function, lines.along(0), lines.along(0, "moved")
-    is_early = lines.element(0, along) if lines.op.descending else call("not", lines.element(0, along))
-    early_count = scope.value(Reduction(DType.i64, "add", (along,), args=(cast(is_early, DType.i64),)))
-    early = function.variable(i64(0))
-    with scope.over(along) as step:
-        place, taken = function.bind(step.index(along.index)), step.value(cast(is_early, DType.i64))
-        target = select(taken > 0, early.get(), early_count + place - early.get())
-        step.at(moved, target).write(lines.kernel.result, lines.result_position(moved), place)
-        early.set(early.get() + taken)
-
-
-def emit_argsort(scope: Scope, lines: Lines, orders: Buffer, start: Term) -> None:
-    """A merge sort from the bottom up, between two runs of `orders` that begin at `start`."""
-    function, along = scope.function, lines.along(0)
-    count, rounds = lift(along.extent), _bit_length(scope, along.extent - 1)
-    with function.loop(count) as place:
-        function.write(orders, start + place, place)
-    with function.loop(rounds, "round") as number:
-        run = function.bind(i64(1) << number)
-        source, target = (function.bind(start + ((number + side) & 1) * count) for side in (0, 1))
-        with function.loop((i64(count - 1) >> number + 1) + 1, "pair") as pair:
-            first = function.bind(2 * run * pair)
-            middle, last = function.bind(least(first + run, count)), function.bind(least(first + 2 * run, count))
-            low, high = function.variable(first), function.variable(middle)
-            with function.span(first, last) as place:
-                a, b = (
-                    function.bind(function.read(orders, source + least(side.get(), count - 1))) for side in (low, high)
-                )
-                takes_high = tirx.And(high.get() < last, tirx.Or(low.get() >= middle, precedes(scope, lines, b, a)))
-                with function.when(takes_high):
-                    function.write(orders, target + place, b)
-                    high.set(high.get() + 1)
-                with function.otherwise():
-                    function.write(orders, target + place, a)
-                    low.set(low.get() + 1)
-    with function.loop(count) as place:
-        order = function.read(orders, start + (rounds & 1) * count + place)
-        scope.at(along, place).write(lines.kernel.result, lines.result_position(along), order)
-
-
-def _bit_length(scope: Scope, size: int) -> Term | int:
-    if not is_open(size):
-        return size.bit_length()
-    bits = scope.function.variable(i64(0))
-    with scope.function.repeat_while(i64(size) >> bits.get() > 0):
-        bits.set(bits.get() + 1)
-    return scope.function.bind(bits.get())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from foldwise.compiler.codegen.function import Function
-from foldwise.compiler.codegen.heap import Heap, words_in_entry
+from foldwise.compiler.codegen.heap import Heap
 from foldwise.compiler.codegen.ordered import Lines
 from foldwise.compiler.codegen.scope import Scope
 from foldwise.compiler.codegen.terms import Term, differs, i64, lift, literal
@@ -19,11 +19,7 @@ _BLOCK = 16  # elements that one comparison may pass over
 
 def heap_words(lines: Lines) -> int:
     """What one line needs."""
-    return _entry_words(lines) * (lines.op.count if isinstance(lines.op, TopK) else lines.along(0).extent)
-
-
-def _entry_words(lines: Lines) -> int:
-    return words_in_entry(lines.kernel.operands[0].value.dtype, lines.along(0).extent)
+    return lines.entry_words * (lines.op.count if isinstance(lines.op, TopK) else lines.along(0).extent)
 
 
 def emit_top_k(scope: Scope, lines: Lines, memory: Buffer) -> None:
@@ -31,7 +27,7 @@ def emit_top_k(scope: Scope, lines: Lines, memory: Buffer) -> None:
     op = lines.op
     assert isinstance(op, TopK)
     function, along, ranks = scope.function, lines.along(0), Loop("rank", op.count)
-    heap = Heap(function, memory, i64(0), _entry_words(lines), root_is_first=False)
+    heap = Heap(function, memory, i64(0), lines.entry_words, root_is_first=False)
     element = cast(stored := lines.element(0, along), stored.dtype.arithmetic)
 
     def value_at(place: Term) -> Term:
@@ -73,7 +69,7 @@ def emit_suppress(scope: Scope, lines: Lines, memory: Buffer, kept: Buffer, line
     op = lines.op
     assert isinstance(op, Suppress)
     function, along, ranks, result = scope.function, lines.along(0), Loop("rank", op.count), lines.kernel.result
-    heap = Heap(function, memory, line * lift(heap_words(lines)), _entry_words(lines), root_is_first=True)
+    heap = Heap(function, memory, line * lift(heap_words(lines)), lines.entry_words, root_is_first=True)
     size, count = function.variable(i64(0)), function.variable(i64(0))
     with scope.over(along) as step, function.when(differs(step.value(lines.element(1, along)), 0)):
         heap[size.get()] = heap.entry(step.value(lines.element(0, along)), DType.f32, step.index(along.index), True)

@@ -61,7 +61,7 @@ class Signature:
         def shape(sizes: Shape) -> Shape:
             return tuple(substitute(size, values) for size in sizes)
 
-        bound = {each: each.with_shape(shape(each.shape)) for each in self._distinct_types}
+        bound = {each: each.with_shape(shape(each.shape)) if each.is_open else each for each in self._distinct_types}
         inputs, outputs, states = (
             {name: bound[each] for name, each in types.items()} for types in (self.inputs, self.outputs, self.states)
         )
@@ -75,6 +75,8 @@ class Signature:
     def sizes_of(self, arrays: Mapping[str, Any], known: Bindings | None = None) -> dict[Symbol, int]:
         """The value of each of `symbols` in a call, whatever its range. Inputs that disagree are an error."""
         found = dict(known or {})
+        if plain := self._plain_sizes(arrays, found):
+            return plain
         givers: dict[Symbol, str] = {}
         equations: dict[tuple[int, int], str] = {}
         for name, size, number in self._equations(arrays):
@@ -98,6 +100,22 @@ class Signature:
         if missing := [symbol for symbol in self.symbols if symbol not in found]:
             raise ShapeError(f"the shapes of the inputs do not tell the size {missing[0]}")
         return found
+
+    def _plain_sizes(self, arrays: Mapping[str, Any], known: Bindings) -> dict[Symbol, int] | None:
+        """The usual call, in which each new size stands alone somewhere and all fits. A decoder makes one a token."""
+        held = {name: np.asarray(arrays[name]) for name in self.positions}
+        if any(each.dtype.kind not in "iu" for each in held.values()):
+            return None
+        given = {(each.shape, arrays[name].shape) for name, each in self.inputs.items() if each.is_open}
+        given |= {(self.positions[name], tuple(each.ravel().tolist())) for name, each in held.items()}
+        found = {self._alone[size]: n for each in given for size, n in zip(*each, strict=False) if size in self._alone}
+        found |= known
+        fits = all(tuple(substitute(size, found) for size in sizes) == numbers for sizes, numbers in given)
+        return found if fits and all(symbol in found for symbol in self.symbols) else None
+
+    @cached_property
+    def _alone(self) -> dict[int, Symbol]:
+        return {symbol.size: symbol for symbol in self.symbols}
 
     def admits(self, sizes: Bindings) -> bool:
         is_in_range = all(each.least <= sizes[each] <= each.most for each in self.symbols)

@@ -129,7 +129,10 @@ class TensorType:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.shape)
+
+    @cached_property
     def is_open(self) -> bool:
         return Dim in map(type, self.shape)
 

@@ -105,6 +105,15 @@ class ColumnSums(Packing):
         target[:] = _signed(weights).sum(1, np.int32).ravel()
 
 
+@dataclass(frozen=True)
+class HasSevenBits(Packing):
+    """One number: whether all the bytes of `BytePanels` are from -64 to 64."""
+
+    def write(self, weights: Array, target: Array) -> None:
+        signed = _signed(weights)
+        target[0] = signed.min() >= -64 and signed.max() <= 64
+
+
 def _signed(weights: Array) -> Array:
     return (weights ^ 0x80).view(np.int8) if weights.dtype == np.uint8 else weights
 
@@ -198,5 +207,5 @@ def interleaved_pieces(format: BlockFormat) -> list[tuple[int, int]]:
 
 PACKINGS: dict[str, type[Packing]] = {
     kind.__name__: kind
-    for kind in (Panels, PairedPanels, BytePanels, ColumnSums, GroupsInside, WinogradPanels, Interleaved)
+    for kind in (Panels, PairedPanels, BytePanels, ColumnSums, HasSevenBits, GroupsInside, WinogradPanels, Interleaved)
 }

@@ -9,7 +9,7 @@ from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.ir import Array, DType, Node
 
 LONGEST = 2**24
-_LONGEST_IN_ONE_PRODUCT = 4096
+_LONGEST_IN_ONE_PRODUCT, _LONGEST_UNSPLIT = 4096, 128
 _MOST_LOPSIDED = 64  # the ratio of the two factors of a length
 _LEAST_ENVELOPE = 1e-11
 
@@ -18,7 +18,7 @@ def transform(x: Node, length: int, inverse: bool, one_sided: bool, dtype: DType
     """`[..., samples, parts]` to `[..., frequencies, parts]`, or back. A one-sided inverse gives real numbers."""
     if not 1 <= length <= LONGEST:
         raise UnsupportedError(f"a Fourier transform of length {length} is not supported; the longest is {LONGEST}")
-    if length > _LONGEST_IN_ONE_PRODUCT:
+    if length > _LONGEST_IN_ONE_PRODUCT or (length > _LONGEST_UNSPLIT and _is_squarish(length)):
         return ops.cast(_long_transform(ops.cast(x, dtype), length, inverse, one_sided), x.dtype)
     half = length // 2 + 1
     inputs = min(x.shape[-2], half if one_sided and inverse else length)
@@ -48,13 +48,22 @@ def _long_transform(x: Node, length: int, inverse: bool, one_sided: bool) -> Nod
     return ops.narrow(y, -1, 0, 1) if one_sided else ops.mul(y, conjugate)
 
 
+def _factors(length: int) -> tuple[int, int]:
+    rows = max(each for each in range(1, math.isqrt(length) + 1) if length % each == 0)
+    return rows, length // rows
+
+
+def _is_squarish(length: int) -> bool:
+    rows, columns = _factors(length)
+    return columns <= _MOST_LOPSIDED * rows
+
+
 def _forward(x: Node) -> Node:
     """Cooley and Tukey's step: the samples are a matrix, whose columns are transformed, and then its rows."""
     length, axis = x.shape[-2], x.rank - 2
-    rows = max(each for each in range(1, math.isqrt(length) + 1) if length % each == 0)
-    columns = length // rows
-    if columns > _MOST_LOPSIDED * rows:
+    if not _is_squarish(length):
         return _as_convolution(x)
+    rows, columns = _factors(length)
     y = transform(ops.move_axis(ops.split_axis(x, axis, rows, columns), -3, -2), rows, False, False, x.dtype)
     y = _times(y, np.exp(-2j * np.pi / length * np.outer(np.arange(columns), np.arange(rows))))
     y = transform(ops.move_axis(y, -3, -2), columns, False, False, x.dtype)

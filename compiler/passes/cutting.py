@@ -71,10 +71,9 @@ class _Cutter:
         outputs = {name: self._root(y, is_output=True) for name, y in outputs.items()}
         events = [replace(each, operands={n: self._root(x) for n, x in each.operands.items()}) for each in events]
         self._find_readers()
-        for stage in self._in_stages(events):
-            self._compute([x for event in stage for x in event.operands.values()])
-            self._await(stage)
-        self._compute(list(outputs.values()))
+        for nodes, awaited in self._in_stages(events):
+            self._compute(nodes)
+            self._await(awaited)
         reason = f"what follows {events[0].location} depends on its data" if events else ""
         return Script(signature, self._commands, {name: self._values[y] for name, y in outputs.items()}, {}, reason)
 
@@ -104,20 +103,26 @@ class _Cutter:
             else:
                 seen_through[node] = reads
 
-    def _in_stages(self, events: Sequence[Event]) -> list[list[Event]]:
-        """Events that do not wait for each other share a stage, and so the graph before it."""
-        stages: defaultdict[int, list[Event]] = defaultdict(list)
+    def _in_stages(self, events: Sequence[Event]) -> list[tuple[list[Node], list[Event]]]:
+        """The nodes that can be computed, and the events that then can happen, until none is left."""
+        stages: defaultdict[int, tuple[list[Node], list[Event]]] = defaultdict(lambda: ([], []))
         of_node: dict[Node, int] = {}
         of_symbol = dict.fromkeys(self._known, 0)
+
+        def place(roots: Iterable[Node]) -> None:
+            for node in (each for each in reachable(roots, until=of_node) if each not in of_node):
+                waits = [*(of_node[x] for x in node.operands), *(of_symbol[each] for each in _own_symbols(node))]
+                of_node[node] = max(waits, default=0)
+                stages[of_node[node]][0].append(node)
+
         for event in events:
-            for node in reachable(event.operands.values(), until=of_node):
-                waits = [of_node.get(x, 0) for x in (node, *node.operands)]
-                of_node[node] = max(waits + [of_symbol[each] for each in _own_symbols(node)])
+            place(event.operands.values())
             symbols = _symbols(itertools.chain(*event.sizes, *(y.shape for y in event.results.values())))
             stage = max([of_node[x] for x in event.operands.values()] + [of_symbol.get(each, 0) for each in symbols])
-            stages[stage].append(event)
+            stages[stage][1].append(event)
             of_node |= dict.fromkeys(event.results.values(), stage + 1)
             of_symbol = dict.fromkeys(symbols, stage + 1) | of_symbol
+        place(self._roots)
         return [stages[number] for number in sorted(stages)]
 
     def _await(self, events: Sequence[Event]) -> None:
@@ -145,11 +150,11 @@ class _Cutter:
         self._margins = [each for each in self._margins if each not in ready]
         return ready
 
-    def _compute(self, wanted: Sequence[Node]) -> None:
-        """Each node as late as can be."""
+    def _compute(self, stage: Sequence[Node]) -> None:
+        """In as few turns as the changes between nodes that may be empty and others need."""
         turns: dict[Node, int] = {}
         parts: defaultdict[tuple[int, frozenset[Symbol]], list[Node]] = defaultdict(list)
-        for node in reversed(reachable(wanted, until=self._values)):
+        for node in sorted(stage, key=lambda node: -node.serial):
             if node in self._reads and node not in self._values:
                 kind = self._empty_with(node)
                 readers = (each for each in self._readers[node] if each in turns)

@@ -44,8 +44,24 @@ def match_attention(graph: Graph, node: Node, exact: bool) -> Node | None:
     if product.shape != weights.shape or product.dtype is not DType.f32:
         return None
     masks = not exact and zero_rows == "masked" and len(biases) == 1 and not terms.fills
-    op = Attention(terms.scale, zero_rows, masks, terms.softcap, fills=terms.fills)
-    return op(*product.operands, values, *(ops.reshape(bias, product.shape) for bias in biases))
+    queries, keys = product.operands
+    keys, scale = (keys, 1.0) if exact else _unscaled(keys)
+    op = Attention(terms.scale * scale, zero_rows, masks, terms.softcap, fills=terms.fills)
+    return op(queries, keys, values, *(ops.reshape(bias, product.shape) for bias in biases))
+
+
+def _unscaled(keys: Node) -> tuple[Node, float]:
+    """Exporters give the keys half of the scale, which would copy all of a cache at each step."""
+    if isinstance(keys.op, ops.Shuffle | ops.Broadcast):
+        inner, scale = _unscaled(keys.operands[0])
+        return (keys if scale == 1 else keys.op(inner)), scale
+    if (
+        keys.op == Map("mul")
+        and keys.dtype is DType.f32
+        and 1e-3 < (scale := ops.uniform_value(keys.operands[1]) or 0) < 1
+    ):
+        return keys.operands[0], scale
+    return keys, 1.0
 
 
 @dataclass(frozen=True)

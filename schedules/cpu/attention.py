@@ -9,9 +9,10 @@ from foldwise.compiler.codegen.terms import Term, equal, i64, is_nan, least, lif
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat
 from foldwise.compiler.ir.sizes import common_factor, hint, is_open, larger, smaller
-from foldwise.compiler.kernels.expressions import ZERO, Call, Expr, Load, Reduction, call, load
+from foldwise.compiler.kernels.expressions import ZERO, Call, Expr, Load, Reduction, call, cast, load
 from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.stores import Store
+from foldwise.compiler.ops import Attention
 from foldwise.schedules.cpu.math import in_every_lane
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.plan import CpuPlan, Span, part
@@ -20,10 +21,54 @@ from foldwise.schedules.cpu.tiles import Product, Tile, emit_tiles, is_tileable,
 from foldwise.schedules.cpu.vectors import VectorScope
 from foldwise.schedules.scores import Scores
 
+_FEWEST_ROWS_TO_PACK_FOR = 3
+
 
 def write_attention(plan: CpuPlan) -> None:
-    with finishing_along_rows(plan) as kernel:
-        _write(plan, with_tileable_queries(plan, kernel))
+    for has_many_rows in plan.cases(plan.kernel.shape[1] - _FEWEST_ROWS_TO_PACK_FOR):
+        if has_many_rows:
+            with finishing_along_rows(plan) as kernel:
+                _write(plan, with_tileable_queries(plan, kernel))
+        else:
+            _write_unpacked(plan)
+
+
+def _write_unpacked(plan: CpuPlan) -> None:
+    """For a decoder's step: each row reads the keys and the values where they lie."""
+    kernel, formula = plan.kernel, Scores(plan.kernel)
+    batch, row, depth = map(Loop, ("batch", "row", "depth"), formula.queries.shape)
+    key, column = map(Loop, ("key", "column"), formula.values.shape[1:])
+    factors = (
+        formula.queries.at(batch.index, row.index, depth.index),
+        formula.keys.at(batch.index, depth.index, key.index),
+    )
+    product = Reduction(DType.f32, "add", (depth,), args=(call("mul", *(cast(x, DType.f32) for x in factors)),))
+    cycles = hint(batch.extent * key.extent * (depth.extent + column.extent)) / 2
+    with plan.phase(plan.workers_for(cycles)) as (scope, team):
+        weight = load(plan.scratch(scope, team, DType.f32, key.extent + plan.isa.lanes), key.index)
+        row_values = plan.scratch(scope, team, DType.f32, 2)
+        peak, factor = (load(row_values, Index(each)) for each in (0, 1))
+        highest: Expr = Reduction(DType.f32, "max", (key,), args=(weight,))
+        highest = call("max", highest, formula.sink(batch.index, row.index))
+        term = call("mul", weight, cast(formula.values.at(batch.index, key.index, column.index), DType.f32))
+        if formula.op.masks:
+            term = call("select", formula.is_masked(batch.index, row.index, key.index), ZERO, term)
+        mean = _mean(formula.op, Reduction(DType.f32, "add", (key,), args=(term,)), factor)
+        with team.loops(scope.function, [batch.extent, row.extent]) as counters:
+            job = scope.at(batch, counters[0]).at(row, counters[1])
+            emit_nest(
+                job, [key], Store(weight.buffer, key.index, formula.of(product, batch.index, row.index, key.index))
+            )
+            job.store(Store(row_values, peak.index, highest))
+            total = _exponentiate(job, weight, key, job.value(peak), 1)
+            total = scope.function.bind(total + job.value(formula.sink_power(batch.index, row.index, peak)))
+            job.write(row_values, factor.index, _factor(job.value(peak), total, formula.op.zero_rows))
+            emit_nest(job, [column], kernel.finish(mean, batch.index, row.index, column.index))
+
+
+def _mean(op: Attention, total: Expr, factor: Expr) -> Expr:
+    mean = call("mul", total, factor)
+    return mean if op.zero_rows == "none" else call("select", Call(DType.bool, "eq", args=(factor, ZERO)), ZERO, mean)
 
 
 def with_tileable_queries(plan: CpuPlan, kernel: Kernel) -> Kernel:
@@ -68,11 +113,7 @@ def _write(plan: CpuPlan, kernel: Kernel) -> None:
             return Store(scores, block_row * stride + column, formula.of(element, batch.index, row.index, column))
 
         def result(element: Expr, column: Index) -> Store:
-            factor = load(factors, block_row)
-            mean: Expr = call("mul", element, factor)
-            if op.zero_rows != "none":
-                mean = call("select", Call(DType.bool, "eq", args=(factor, ZERO)), ZERO, mean)
-            return kernel.finish(mean, batch.index, row.index, column)
+            return kernel.finish(_mean(op, element, load(factors, block_row)), batch.index, row.index, column)
 
         weights = load(scores, block_row * stride + key.index)
         stores_products = formula.are_scaled_products and op.scale > 0  # such a scale can wait for the exponent

@@ -67,8 +67,9 @@ def write_bytes(plan: CpuPlan, found: Bytes) -> None:
             row_sums = _sums(plan, whole, whole.row, call("sub", cast(whole.left, DType.i32), left_zero))
             corrections.append(call("mul", right_zero, row_sums))
         if isinstance(multiplier, small_bytes.SmallBytes):
-            floor = small_bytes.floor_under(left_zero)
-            small, excess = small_bytes.split(plan, whole.kernel.operands[0], floor)
+            is_needed = small_bytes.may_saturate(plan, found.right.quants)
+            floor = small_bytes.floor_under(left_zero, is_needed)
+            small, excess = small_bytes.split(plan, whole.kernel.operands[0], floor, is_needed)
             whole, left_zero = whole.with_operand(0, small), _combined("sub", left_zero, floor)
         if not _is_zero(left_zero):
             corrections.append(call("mul", left_zero, _column_sums(plan, whole, found.right)))

@@ -21,6 +21,10 @@ _TANH = (  # tanh(x) / x as a ratio of polynomials in x^2, for x up to 9
     (1.0, 0.13381027, 0.0034955891, 2.0609099e-05, 1.3354684e-08),
     (1.0, 0.46714342, 0.025876986, 0.00032856365, 7.776568e-07),
 )
+_ARCTANGENT = (  # atan(x) / x in x^2, for x up to 1
+    *(1.0, -0.33333153, 0.19993773, -0.14211053, 0.10665996),
+    *(-0.07552193, 0.04321159, -0.01636775, 0.002920645),
+)
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # sin(x) / x in x^2, by Taylor
 
 _GREATEST_REDUCED_ANGLE = 2.0**22
@@ -98,6 +102,13 @@ class VectorArithmetic(Arithmetic):
                 return self._tanh(x)
             case "sin" | "cos":
                 return self._sine(name, x)
+            case "atan":
+                return intrinsic("copysign", self._angle(intrinsic("fabs", x), like(x, 1)), x)
+            case "asin":
+                return intrinsic("copysign", self._angle(intrinsic("fabs", x), self._other_side(x)), x)
+            case "acos":
+                angle = self._angle(self._other_side(x), intrinsic("fabs", x))
+                return select(x < 0.0, math.pi - angle, angle)
         return self._libm("fmod" if name == "rem" else name, *args)
 
     def exp2_of_negative(self, x: Term) -> Term:
@@ -170,6 +181,17 @@ class VectorArithmetic(Arithmetic):
         with self.function.when(tirx.Not(in_every_lane(is_moderate))):
             result.set(select(is_moderate, result.get(), self._libm(name, x)))  # no lane depends on its neighbours
         return result.get()
+
+    def _angle(self, opposite: Term, adjacent: Term) -> Term:
+        """In a right triangle with those sides."""
+        opposite, adjacent = self.bind(opposite), self.bind(adjacent)
+        is_steep = opposite > adjacent
+        slope = self.bind(tirx.Div(select(is_steep, adjacent, opposite), select(is_steep, opposite, adjacent)))
+        angle = self.bind(slope * self._polynomial(self.bind(slope * slope), _ARCTANGENT))
+        return self.bind(select(is_steep, math.pi / 2 - angle, angle))
+
+    def _other_side(self, x: Term) -> Term:
+        return intrinsic("sqrt", (1.0 - x) * (1.0 + x))
 
     def _polynomial(self, x: Term, coefficients: Sequence[float]) -> Term:
         """Horner's rule on pairs of terms, which halves the chain of operations that wait for each other."""

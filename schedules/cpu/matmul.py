@@ -12,6 +12,7 @@ from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.kernels.packing import Panels
 from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.kernels.tied import TiedMatrix
+from foldwise.compiler.ops import Matmul
 from foldwise.schedules.contractions import unless_f32, with_groups_inside
 from foldwise.schedules.cpu.nests import emit_nest, nest_phase
 from foldwise.schedules.cpu.picked import RowsByMatrix, picked_matrix
@@ -41,7 +42,7 @@ def against_tiles(plan: CpuPlan) -> str | None:
 
 
 def write_direct(plan: CpuPlan) -> None:
-    """Plain loops around a sum: for depthwise convolutions, dot products, integers and f64."""
+    """Plain loops around a sum: for dot products, integers and f64."""
     nest_phase(plan, *with_groups_inside(plan).as_nest())
 
 
@@ -49,6 +50,14 @@ def write_tiled(plan: CpuPlan) -> None:
     if picked := _picked_floats(plan):
         _write_grouped(plan, picked)
         return
+    right = plan.kernel.operands[1]
+    is_packed_in_each_call = isinstance(plan.kernel.anchor, Matmul) and not (right.constant or right.quantised)
+    rows = Contraction(plan.kernel).row.extent
+    for repays in plan.cases(rows - _FEWEST_ROWS_TO_PACK_FOR if is_packed_in_each_call and is_open(rows) else 0):
+        (_write_packed if repays else write_direct)(plan)
+
+
+def _write_packed(plan: CpuPlan) -> None:
     with finishing_along_rows(plan) as kernel:
         whole = Contraction(kernel)
         batch, columns = whole.batch, whole.column.extent

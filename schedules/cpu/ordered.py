@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from foldwise.compiler.codegen.ordered import Lines, emit_argsort, emit_partition, emit_scan, emit_scatter, scatter_base
+from foldwise.compiler.codegen.ordered import Lines, emit_scan, emit_scatter, scatter_base
 from foldwise.compiler.codegen.selecting import emit_suppress, emit_top_k, heap_words
+from foldwise.compiler.codegen.sorting import emit_argsort, emit_partition
 from foldwise.compiler.codegen.terms import i64
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.sizes import common_factor, hint
@@ -16,7 +17,7 @@ from foldwise.schedules.cpu.vectors import VectorScope
 
 def write_scan(plan: CpuPlan) -> None:
     lines = Lines.of(plan.kernel)
-    lanes = common_factor(lines.after.extent, plan.isa.lanes)
+    lanes = common_factor(lines.after.extent, 4 * plan.isa.lanes)
     with _each_line(plan, lines, lanes, cycles=4 * hint(plan.kernel.loop.extent) / lanes) as (scope, _):
         emit_scan(scope, lines, lanes)
 
@@ -36,7 +37,7 @@ def write_argsort(plan: CpuPlan) -> None:
     count = lines.along(0).extent
     cycles = 10 * hint(plan.kernel.loop.extent) * hint(count).bit_length()
     with _each_line(plan, lines, 1, cycles) as (scope, team):
-        emit_argsort(scope, lines, plan.scratch(scope, team, DType.i64, 2 * count), i64(0))
+        emit_argsort(scope, lines, plan.scratch(scope, team, DType.i64, 2 * count * lines.entry_words))
 
 
 def against_partition(plan: CpuPlan) -> str | None:

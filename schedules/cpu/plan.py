@@ -11,7 +11,7 @@ from foldwise.compiler.codegen.function import Function
 from foldwise.compiler.codegen.llvm import launchable
 from foldwise.compiler.codegen.terms import Term, i64, lift, quotient, remainder
 from foldwise.compiler.ir import DType
-from foldwise.compiler.ir.sizes import divides, hint, provably
+from foldwise.compiler.ir.sizes import divides, hint, possibly, provably
 from foldwise.compiler.kernels.compiled import Knobs, Phase
 from foldwise.compiler.kernels.expressions import Buffer
 from foldwise.compiler.kernels.kernel import Kernel
@@ -70,6 +70,15 @@ class CpuPlan(Plan):
     def __init__(self, kernel: Kernel, machine: Machine, symbol: str, knobs: Knobs) -> None:
         super().__init__(kernel, symbol, knobs)
         self.machine, self.isa = machine, machine.isa
+        self._margins: list[int] = []
+
+    def cases(self, margin: int) -> Iterator[bool]:
+        """Each answer that `margin >= 0` may have. The phases that are written meanwhile run only if it has that."""
+        for holds, each in ((True, margin), (False, -1 - margin)):
+            if possibly(each >= 0):
+                self._margins.append(each)
+                yield holds
+                self._margins.pop()
 
     def workers_for(self, cycles: float) -> int:
         return max(min(self.machine.threads, int(cycles / _LEAST_CYCLES_PER_WORKER)), 1)
@@ -77,7 +86,9 @@ class CpuPlan(Plan):
     @contextmanager
     def phase(self, workers: int) -> Iterator[tuple[VectorScope, Team]]:
         function, team = Function(), Team(workers, tirx.Var("worker", "int64"))
-        with function.knowing(self.kernel.symbols):
+        with function.knowing(self.kernel.symbols), ExitStack() as conditions:
+            for margin in (each for each in self._margins if not provably(each >= 0)):
+                conditions.enter_context(function.when(lift(margin) >= 0))
             yield VectorScope(function, self.isa), team
         symbol = f"{self.symbol}_{len(self.phases)}"
         self.functions |= launchable(symbol, function, team.worker)

@@ -5,6 +5,7 @@ from foldwise.schedules.contractions import CONTRACTIONS
 from foldwise.schedules.cpu import (
     attention,
     bf16,
+    depthwise,
     integers,
     matmul,
     nests,
@@ -20,6 +21,7 @@ RULES: Rules[CpuPlan] = (
     Rule("int8", Matmul, quantised.write_quantised, quantised.against_integers),
     FindingRule("bytes", CONTRACTIONS, integers.write_bytes, integers.find_bytes),
     FindingRule("winograd", Conv, winograd.write_winograd, winograd.find),
+    Rule("depthwise", Conv, depthwise.write_depthwise, depthwise.against_depthwise),
     Rule("bf16", CONTRACTIONS, bf16.write_pairs, bf16.against_pairs),
     Rule("tiled", CONTRACTIONS, matmul.write_tiled, matmul.against_tiles),
     Rule("direct", CONTRACTIONS, matmul.write_direct),

@@ -2,6 +2,7 @@
 
 Nearly all of a layer's activations lie close to its zero point. So each is split in two: a part that is small enough,
 and an excess that is nearly always 0. A tile multiplies the first, and then the few words that have any excess.
+Weights of seven bits, as many quantisers write, cannot saturate it, and then nothing is an excess.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from foldwise.compiler.ir.index import Index, Loop, flat, split_at_digits
 from foldwise.compiler.ir.sizes import hint
 from foldwise.compiler.kernels.expressions import Buffer, Expr, Literal, call, cast, load
 from foldwise.compiler.kernels.kernel import Operand
+from foldwise.compiler.kernels.packing import HasSevenBits
 from foldwise.schedules.cpu.math import intrinsic, pick
 from foldwise.schedules.cpu.multipliers import Multiplier, Vectors
 from foldwise.schedules.cpu.plan import CpuPlan
@@ -62,6 +64,7 @@ class Excess:
     """What a product's left operand leaves out, at the same positions."""
 
     buffer: Buffer
+    is_needed: Expr
     multiplier: ClassVar[Multiplier] = _SignedBytes(DType.i8, DType.i8)
 
     def find(self, scope: VectorScope, starts: Sequence[Term], depth: Loop, offset: Index) -> Steps:
@@ -70,7 +73,11 @@ class Excess:
         *outer, inner = loops = split_at_digits(depth, offset.digits())
         offset, count = offset.substitute({depth: flat(loops)}), function.variable(i64(0))
         flags, found = function.local("flags", DType.i32, lanes), function.local("found", DType.i32, depth.extent)
-        with scope.over(*outer) as scope, function.loop(-(-inner.extent // lanes), "run") as run:
+        with (
+            function.when(differs(scope.nested().value(self.is_needed), 0)),
+            scope.over(*outer) as scope,
+            function.loop(-(-inner.extent // lanes), "run") as run,
+        ):
             scope = scope.at(inner, run * lanes)
             places = (tirx.Ramp(start + scope.index(offset), i64(1), 4 * lanes) for start in starts)
             words = function.bind(
@@ -84,27 +91,38 @@ class Excess:
         return Steps(found, function.bind(count.get(), is_data=True))
 
 
-def floor_under(zero: Expr) -> Expr:
+def may_saturate(plan: CpuPlan, weights: Operand) -> Expr:
+    if not weights.constant:
+        return Literal(DType.bool, True)
+    return call("not", load(plan.packed(weights.constant, HasSevenBits(), DType.bool, 1), Index()))
+
+
+def floor_under(zero: Expr, is_needed: Expr) -> Expr:
     """What is taken off u8 activations with that zero point, so that those around it are small."""
-    if isinstance(zero, Literal):
-        return Literal(DType.i32, min(max(zero.value - _ROOM_BELOW_ZERO, 0), _GREATEST_EXCESS))
-    lowered = call("sub", zero, Literal(DType.i32, _ROOM_BELOW_ZERO))
-    return call("min", call("max", lowered, Literal(DType.i32, 0)), Literal(DType.i32, _GREATEST_EXCESS))
+    nothing, lowered = Literal(DType.i32, 0), call("sub", zero, Literal(DType.i32, _ROOM_BELOW_ZERO))
+    if isinstance(zero, Literal) and zero.value <= _ROOM_BELOW_ZERO:
+        return nothing
+    return call(
+        "select", is_needed, call("min", call("max", lowered, nothing), Literal(DType.i32, _GREATEST_EXCESS)), nothing
+    )
 
 
-def split(plan: CpuPlan, operand: Operand, floor: Expr) -> tuple[Operand, Excess]:
+def split(plan: CpuPlan, operand: Operand, floor: Expr, is_needed: Expr) -> tuple[Operand, Excess]:
     """Two parts whose sum is `operand - floor`. It must fill a vector."""
     loop, width = operand.loop, 4 * plan.isa.lanes
     small, excess = plan.workspace(DType.u8, loop.extent), plan.workspace(DType.i8, loop.extent + width)
     with plan.phase(plan.workers_for(hint(loop.extent) / 8)) as (scope, team):
-        bind = scope.function.bind
-        lowest = bind(spread(scope.value(cast(floor, DType.u8)), width))
-        with team.loops(scope.function, [-(-loop.extent // width)]) as (number,):
+        function, bind = scope.function, scope.function.bind
+        lowest, splits = bind(spread(scope.value(cast(floor, DType.u8)), width)), scope.value(is_needed)
+        with team.loops(function, [-(-loop.extent // width)]) as (number,):
             scope = scope.at_vector(loop, number, width)
             x = bind(spread(scope.value(operand.value), width))
-            above, below = bind(intrinsic("usub.sat", x, lowest)), intrinsic("usub.sat", lowest, x)
-            left_by_neighbour = tirx.bitwise_not(pick([above], [lane ^ 1 for lane in range(width)]))
-            kept = bind(tirx.min(above, tirx.max(left_by_neighbour, like(x, 128))))
-            scope.write(small, loop.index, kept)
-            scope.write(excess, loop.index, bits_as(above - kept, "int8") - bits_as(below, "int8"))
-    return replace(operand, value=load(small, loop.index)), Excess(excess)
+            with function.when(differs(splits, 0)):
+                above, below = bind(intrinsic("usub.sat", x, lowest)), intrinsic("usub.sat", lowest, x)
+                left_by_neighbour = tirx.bitwise_not(pick([above], [lane ^ 1 for lane in range(width)]))
+                kept = bind(tirx.min(above, tirx.max(left_by_neighbour, like(x, 128))))
+                scope.write(small, loop.index, kept)
+                scope.write(excess, loop.index, bits_as(above - kept, "int8") - bits_as(below, "int8"))
+            with function.otherwise():
+                scope.write(small, loop.index, x)
+    return replace(operand, value=load(small, loop.index)), Excess(excess, is_needed)

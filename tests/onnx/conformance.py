@@ -22,7 +22,7 @@ from onnx.backend.test.runner import Runner
 
 import foldwise as fw
 from foldwise import onnx_backend
-from tests.onnx.unsupported import NOISY_EXPECTATIONS, refusal_for
+from tests.onnx.unsupported import NOISY_EXPECTATIONS, RANDOM, refusal_for
 
 HANG_SECONDS = 120
 
@@ -37,7 +37,8 @@ def check(case, target):
     """Raises `fw.Error` for a refusal, and `AssertionError` for an answer outside ONNX's own tolerance."""
     prepared = onnx_backend.prepare(case.model, target=target)
     for inputs, outputs in case.data_sets:
-        Runner.assert_similar_outputs(_arrays(outputs), prepared.run(_arrays(inputs)), case.rtol, case.atol)
+        atol = 1 if RANDOM.match(case.name) else case.atol
+        Runner.assert_similar_outputs(_arrays(outputs), prepared.run(_arrays(inputs)), case.rtol, atol)
 
 
 def _arrays(values):
@@ -57,6 +58,8 @@ def outcome(case, target):
         return "FAILED", traceback.format_exc(limit=-3)
     if listed:
         return "FAILED", f"passes, but is listed under {listed.reason!r}"
+    if RANDOM.match(case.name):
+        return "random", ""
     return "corrected" if case.name in NOISY_EXPECTATIONS else "passed", ""
 
 
@@ -106,7 +109,8 @@ def main(arguments=None):
     totals = Counter(verdict for verdict, _ in outcomes)
     print(
         f"of {len(cases)} cases, {totals['passed']} passed, {totals['refused']} were refused, "
-        f"{totals['corrected']} match the exact result but not ONNX's, and {totals['FAILED']} failed"
+        f"{totals['corrected']} match the exact result but not ONNX's, {totals['random']} are random, "
+        f"and {totals['FAILED']} failed"
     )
     return int(totals["FAILED"] > 0 or not cases)
 

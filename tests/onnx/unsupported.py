@@ -17,9 +17,9 @@ _MISSING_OP = "ops that are not supported"
 
 REFUSALS = [
     Refusal(
-        "floats of 8 bits or fewer, and integers of 4 or fewer",
-        r"cast.*(FLOAT[48]|INT[24](_|$))|(de)?quantizelinear.*(e4m3|e5m2|float4|int[24](_|$))",
-        r"element type (FLOAT[48]|U?INT[24]\b)",
+        "the 8-bit type that is only an exponent",
+        r"cast_e8m0",
+        r"element type FLOAT8E8M0",
     ),
     Refusal(
         "strings and encoded images",
@@ -30,20 +30,14 @@ REFUSALS = [
         "sequences and optionals as a model's inputs or outputs",
         r"(identity|if)_(opt|seq)|loop1[36]_seq|sequence_|split_to_sequence"
         r"|optional_get_element_(optional|sequence)|optional_has_element_(empty_optional|optional|tensor)_input",
-        "only tensors are supported|Optional, at",
+        "only tensors are supported",
     ),
     Refusal(
         "domains other than the standard one",
         r"adagrad|adam|ai_onnx_ml_(label_encoder|tree_ensemble)|(nesterov_)?momentum",
         r"ai\.onnx\.(ml|preview)",
     ),
-    Refusal(
-        "a shape that depends on a tensor's data",
-        r"nonmaxsuppression|nonzero|unique",
-        f"{_MISSING_OP}|depends on the data",
-    ),
-    Refusal("other ops", r"scan_sum$", _MISSING_OP),
-    Refusal("random numbers", r"bernoulli|training_dropout(?!_zero_ratio)", f"{_MISSING_OP}|is random"),
+    Refusal("dropout in training", r"training_dropout(?!_zero_ratio)", "is random"),
 ]
 
 
@@ -59,3 +53,6 @@ def _inverse_dft(x):
 # These expect the rounding error of one f32 FFT: 1.9e-7, within 1e-7, where the result is 0. They are held to the
 # exact result instead, at the same tolerance, and are not counted as passes.
 NOISY_EXPECTATIONS = {"test_dft_inverse": _inverse_dft, "test_dft_inverse_opset19": _inverse_dft}
+
+# These expect one draw of NumPy's generator, which ONNX does not ask of a runtime. They are held to its type and shape.
+RANDOM = re.compile("test_bernoulli")
