@@ -13,7 +13,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 
 import numpy as np
 from rich.console import Console
@@ -22,9 +21,9 @@ from rich.progress import track
 import foldwise as fw
 from benchmarks import engines, host
 from benchmarks.__main__ import positive
-from benchmarks.case import BenchmarkError, Case, Variant
+from benchmarks.case import BenchmarkError, Case
 from benchmarks.comparison import geometric_mean
-from benchmarks.engines import Facts, Loaded, Settings
+from benchmarks.engines import Loaded, Settings
 from benchmarks.onnx_cases.forms import OpCase
 from benchmarks.onnx_cases.table import CASES
 from benchmarks.report import ABSENT, Table, figure, milliseconds
@@ -82,12 +81,6 @@ def check_outputs(case: OpCase, outputs: Sequence[np.ndarray], expected: Sequenc
             raise BenchmarkError("Foldwise gave {}, but ONNX Runtime {}".format(*moments))
 
 
-def foldwise(case: Case, settings: Settings) -> Loaded:
-    """Unlike that of `engines`, it asks for no kernels, which a model whose shapes depend on data may not have yet."""
-    model = fw.compile(case.source(), threads=settings.threads)
-    return Loaded(Facts(version("foldwise")), {"f32": Variant(lambda inputs: list(model.run(inputs).values()))})
-
-
 def quiet_onnxruntime(case: Case, settings: Settings) -> Loaded:
     """Its TensorScatter warns at every call, which would be timed too."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -107,7 +100,7 @@ def measure(case: OpCase, settings: Settings, seconds: float) -> Timed | Untimed
     own_times: list[float] = []
     peer_times: list[float] = []
     try:
-        own = Runner(foldwise, case, settings)
+        own = Runner(engines.foldwise, case, settings)
         for _ in range(TURNS):
             own_times += own.seconds("f32", seconds / TURNS)
             times, expected = peer_turn(case, settings, seconds / TURNS)
@@ -123,7 +116,7 @@ def measure(case: OpCase, settings: Settings, seconds: float) -> Timed | Untimed
 def _compile(name: str, settings: Settings) -> None:
     [case] = (each for each in CASES if each.name == name)
     with suppress(fw.Error):  # `measure` meets it again
-        foldwise(case, settings)
+        engines.foldwise(case, settings)
 
 
 def fill_cache(cases: Sequence[OpCase], settings: Settings) -> None:

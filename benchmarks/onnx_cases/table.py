@@ -20,12 +20,13 @@ from benchmarks.onnx_cases.forms import (
     weight,
 )
 
-NO_WORK = {
+UNTIMED = {
     *("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"),  # pass their operand on
     *("EyeLike", "Shape", "Size"),  # read only its shape
     *("Constant", "ConstantOfShape", "RandomNormal", "RandomUniform", "Range"),  # read no tensor
-    *("BlackmanWindow", "HammingWindow", "HannWindow"),  # likewise
-    *("If", "OptionalGetElement", "OptionalHasElement", "SequenceMap"),  # are resolved at import
+    *("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"),  # likewise
+    *("If", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceMap"),  # are resolved at import
+    *("Bernoulli", "BitCast", "DequantizePacked", "Det", "MaxRoiPool", "Multinomial"),  # are in no network that we know
     *("SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength"),
 }
 

@@ -8,7 +8,7 @@ from foldwise.compiler.codegen.function import Function
 from foldwise.compiler.codegen.heap import Heap
 from foldwise.compiler.codegen.ordered import Lines
 from foldwise.compiler.codegen.scope import Scope
-from foldwise.compiler.codegen.terms import Term, differs, i64, lift, literal
+from foldwise.compiler.codegen.terms import Term, alike, differs, i64, in_any_lane, lift, like
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Loop
 from foldwise.compiler.kernels.expressions import Buffer, Reduction, cast
@@ -61,7 +61,12 @@ def emit_top_k(scope: Scope, lines: Lines, memory: Buffer) -> None:
         scope.at(ranks, rank).write(lines.kernel.result, lines.result_position(ranks), place)
 
 
-def emit_suppress(scope: Scope, lines: Lines, memory: Buffer, kept: Buffer, line: Term) -> None:
+def kept_floats(lines: Lines, lanes: int) -> int:
+    """What one line needs: a row for each coordinate, which a vector may overhang."""
+    return 4 * (lines.kernel.shape[1] + lanes)
+
+
+def emit_suppress(scope: Scope, lines: Lines, memory: Buffer, kept: Buffer, line: Term, lanes: int = 1) -> None:
     """The candidates leave a heap in order, so those that are never reached are never sorted.
 
     `kept` is for the boxes of the result, and `line` says which share of the two buffers to use.
@@ -77,7 +82,7 @@ def emit_suppress(scope: Scope, lines: Lines, memory: Buffer, kept: Buffer, line
     heap.arrange(function.bind(size.get()))
 
     def corners(number: Term) -> list[Term]:
-        return [4 * (line * lift(op.count) + number) + each for each in range(4)]
+        return [(4 * line + each) * lift(op.count + lanes) + number for each in range(4)]
 
     coordinates, only = lines.along(2, "coordinate"), lines.along(3, "only")
     limit = scope.at(only, 0).value(lines.element(3, only))
@@ -87,10 +92,13 @@ def emit_suppress(scope: Scope, lines: Lines, memory: Buffer, kept: Buffer, line
         box = [scope.at(coordinates, 4 * place + each).value(lines.element(2, coordinates)) for each in range(4)]
         other, stop = function.variable(i64(0)), function.variable(count.get())
         with function.repeat_while(other.get() < stop.get()):
-            better = [function.bind(function.read(kept, each)) for each in corners(other.get())]
-            with function.when(_overlap(function, box, better, limit)):
+            others = tirx.Ramp(function.bind(other.get()), i64(1), lanes) if lanes > 1 else other.get()
+            runs = (tirx.Ramp(each, i64(1), lanes) if lanes > 1 else each for each in corners(other.get()))
+            better = [function.bind(function.read(kept, each)) for each in runs]
+            overlaps = tirx.And(others < count.get(), _overlap(function, alike(*box, others)[:4], better, limit))
+            with function.when(in_any_lane(overlaps)):
                 stop.set(i64(-1))
-            other.set(other.get() + 1)
+            other.set(other.get() + lanes)
         with function.when(stop.get() >= 0):
             for position, value in zip(corners(count.get()), box, strict=True):
                 function.write(kept, position, value)
@@ -101,7 +109,7 @@ def emit_suppress(scope: Scope, lines: Lines, memory: Buffer, kept: Buffer, line
 
 
 def _overlap(function: Function, a: Sequence[Term], b: Sequence[Term], limit: Term) -> Term:
-    zero = literal(0, DType.f32)
+    zero = like(a[0], 0)
 
     def area(box: Sequence[Term]) -> Term:
         height, width = (tirx.max(function.bind(box[axis + 2] - box[axis]), zero) for axis in range(2))

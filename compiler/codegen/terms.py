@@ -93,6 +93,11 @@ def is_nan(x: Term) -> Term:
     return tirx.Not(tirx.EQ(x, x))
 
 
+def in_any_lane(condition: Term) -> Term:
+    is_vector = lanes_of(condition) > 1
+    return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", condition) if is_vector else condition
+
+
 def is_below(index: Term, extent: int) -> Term:
     """Whether `index` is in `range(extent)`."""
     return tirx.And(index >= 0, index < lift(extent))

@@ -117,12 +117,14 @@ def range_in_which(margin: int, symbol: Symbol, around: int) -> range:
 
 
 def margins_of(graph: Graph) -> Iterator[int]:
-    """Only views, the parts of a concat and the updates of a scatter may be empty."""
+    """Only views, and the operands of a concat, a scatter or a reduction, may be empty."""
     yield from graph.signature.margins
     for node in graph:
         if node.is_open and node.size != 0:
             is_computed = bool(node.operands) and not node.op.is_view
-            nonempty = [node, *node.operands * (node.op.keyword not in ("concat", "scatter"))] if is_computed else []
+            nonempty = (
+                [node, *node.operands * (node.op.keyword not in ("concat", "scatter", "reduce"))] if is_computed else []
+            )
             nonempty += [node] * (node in graph.results)
             sizes = [*node.shape, *(size - 1 for each in nonempty if each.size != 0 for size in each.shape)]
             sizes += node.op.margins(*(operand.type for operand in node.operands))

@@ -5,14 +5,14 @@ Each graph is an ordinary one with open sizes, so passes, kernels and targets kn
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 from foldwise.compiler.errors import UnsupportedError
 from foldwise.compiler.ir.graph import Graph
 from foldwise.compiler.ir.signature import Signature
 from foldwise.compiler.ir.types import Shape, TensorType
 
-P = TypeVar("P")
+P = TypeVar("P", covariant=True)
 Q = TypeVar("Q")
 
 CONDITION = "condition"
@@ -65,7 +65,11 @@ class Script(Generic[P]):
 Routine: TypeAlias = Graph | Script[Graph]
 
 
-def parts_of(whole: P | Script[P]) -> Iterator[P]:
+@overload
+def parts_of(whole: Script[Q]) -> Iterator[Q]: ...
+@overload
+def parts_of(whole: Q | Script[Q]) -> Iterator[Q]: ...
+def parts_of(whole: Any) -> Iterator[Any]:
     if not isinstance(whole, Script):
         yield whole
         return
@@ -78,13 +82,13 @@ def with_parts(whole: P | Script[P], change: Callable[[P], Q]) -> Q | Script[Q]:
     """`change` meets the parts in the order of `parts_of`."""
     if not isinstance(whole, Script):
         return change(whole)
-    commands = [
-        replace(each, routines=[with_parts(routine, change) for routine in each.routines])
-        if isinstance(each, Invoke)
-        else each
-        for each in whole.commands
-    ]
-    return Script(whole.signature, commands, whole.outputs, whole.seen_as, whole.reason)
+
+    def changed(command: Any) -> Any:
+        if isinstance(command, Measure):
+            return command
+        return replace(command, routines=[with_parts(routine, change) for routine in command.routines])
+
+    return Script(whole.signature, list(map(changed, whole.commands)), whole.outputs, whole.seen_as, whole.reason)
 
 
 def one_graph(routine: Routine, purpose: str) -> Graph:

@@ -1,6 +1,7 @@
 """Floats of 8 bits or fewer. Each is held as its bits in a byte, and computed with as f32."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -26,6 +27,11 @@ class Decode(Composite):
         return ops.take(ops.constant(_values(self.format)), bits, 0)
 
 
+def facts_of(name: str) -> Any:
+    """The `finfo` or `iinfo` of a type of `ml_dtypes`."""
+    return getattr(ml_dtypes, "finfo" if name in FORMATS else "iinfo")(getattr(ml_dtypes, name))
+
+
 def format_of(x: Node) -> str | None:
     """That which `x` was decoded from, if it has only been moved since."""
     return op.format if isinstance(op := base_of(x).op, Decode) else None
@@ -33,7 +39,7 @@ def format_of(x: Node) -> str | None:
 
 def encode(x: Node, format: str, *, saturate: bool) -> Node:
     """To the nearest, and a tie to the even. What is too large becomes the largest, or else infinity or NaN."""
-    x, info = ops.cast(x, DType.f32), ml_dtypes.finfo(getattr(ml_dtypes, format))
+    x, info = ops.cast(x, DType.f32), facts_of(format)
     size = ops.apply("min", ops.apply("abs", x), 2 * float(info.max))
     exponent = ops.apply("max", ops.sub(ops.apply("shr", ops.FromBits(DType.i32)(size), 23), 127), info.minexp)
     step = ops.FromBits(DType.f32)(ops.apply("shl", ops.add(exponent, 127 - info.nmant), 23))
@@ -50,8 +56,8 @@ def encode(x: Node, format: str, *, saturate: bool) -> Node:
 
 
 def _values(format: str) -> Array:
-    kind = getattr(ml_dtypes, format)
-    return (np.arange(256) % 2 ** ml_dtypes.finfo(kind).bits).astype(np.uint8).view(kind).astype(np.float32)
+    codes: Array = np.arange(256) % 2 ** facts_of(format).bits
+    return codes.astype(np.uint8).view(getattr(ml_dtypes, format)).astype(np.float32)
 
 
 def _code(value: float, format: str) -> int:

@@ -91,12 +91,17 @@ class _Cutter:
         return frozenset(_symbols(sizes) & self._zeros.keys())
 
     def _find_readers(self) -> None:
-        """Views, and what comes from constants and sizes alone, are built again in each graph that uses them."""
+        """Views, and what comes from constants and sizes alone, are built again in each graph that uses them.
+
+        That cannot be where such a node may be empty while its user is not.
+        """
         seen_through: dict[Node, set[Node]] = {}
-        for node in reachable(self._roots):
+        kinds = {node: self._empty_with(node) for node in reachable(self._roots)}
+        kept = self._roots | {x for node, kind in kinds.items() for x in node.operands if kinds[x] not in (kind, set())}
+        for node in kinds:
             reads = set().union(*(seen_through[x] for x in node.operands))
             is_free = not isinstance(node.op, ops.Checked) if node.op.is_view else not reads
-            if isinstance(node.op, Placeholder) or node in self._roots or self._empty_with(node) or not is_free:
+            if isinstance(node.op, Placeholder) or node in kept or not is_free:
                 self._reads[node], seen_through[node] = reads, {node}
                 for read in reads:
                     self._readers[read].add(node)

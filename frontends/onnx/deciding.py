@@ -51,6 +51,11 @@ class Decider(ABC):
     def is_measured(self, size: int) -> bool:
         return False
 
+    def is_from_values(self, size: int) -> bool:
+        """Whether it is measured, or an input's elements give it."""
+        given = {symbol for sizes in self.positions.values() for each in sizes for symbol in symbols_of(each)}
+        return self.is_measured(size) or not given.isdisjoint(symbols_of(size))
+
     def first_like(self, node: Node) -> Node:
         """It, or an earlier node that computes the same. Exporters repeat a `NonZero` for each use of one mask."""
         return node

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 from onnx import TensorProto, helper
 
 from foldwise.compiler import ops
@@ -35,9 +34,8 @@ class NarrowType:
 
 def _described(code: int) -> NarrowType:
     name = helper.tensor_dtype_to_np_dtype(code).name
-    if name in small_floats.FORMATS:
-        return NarrowType(name, ml_dtypes.finfo(name).bits, DType.f32)
-    return NarrowType(name, ml_dtypes.iinfo(name).bits, DType.u8 if name.startswith("u") else DType.i8)
+    dtype = DType.f32 if name in small_floats.FORMATS else DType.u8 if name.startswith("u") else DType.i8
+    return NarrowType(name, small_floats.facts_of(name).bits, dtype)
 
 
 _NAMES = "INT4 UINT4 INT2 UINT2 FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ FLOAT4E2M1"

@@ -13,7 +13,7 @@ from foldwise.compiler.ir.sizes import hint, is_open
 from foldwise.compiler.kernels.centred import Centred
 from foldwise.compiler.kernels.contractions import Contraction
 from foldwise.compiler.kernels.expressions import cast, load
-from foldwise.compiler.kernels.kernel import Kernel, Operand
+from foldwise.compiler.kernels.kernel import Kernel
 from foldwise.compiler.ops import Conv
 from foldwise.schedules.contractions import with_groups_inside
 from foldwise.schedules.cpu.plan import CpuPlan
@@ -70,7 +70,7 @@ def _write(plan: CpuPlan, kernel: Kernel) -> None:
         with function.loop(-(-channels // width), "channels") as vector:
             scope = scope.at(start, least(vector * width, channels - width)).across(lane, 0, width)
             some = start.index + lane.index
-            for n, total in enumerate(_sums(scope, conv, *kernel.operands, item, outer, first, run, some, width)):
+            for n, total in enumerate(_sums(scope, kernel, item, outer, first, run, some, width)):
                 scope.write(sums, lane.index + n * width, total)
             with function.loop(least(run, lift(last.extent) - first), "place") as n:
                 total = cast(load(sums, flat([place, lane])), kernel.anchor_dtype)
@@ -80,9 +80,7 @@ def _write(plan: CpuPlan, kernel: Kernel) -> None:
 
 def _sums(
     scope: VectorScope,
-    conv: Conv,
-    image: Operand,
-    weights: Operand,
+    kernel: Kernel,
     item: Loop,
     outer: list[Loop],
     first: Term,
@@ -91,6 +89,8 @@ def _sums(
     width: int,
 ) -> list[Term]:
     """Those of the `run` outputs from `first` on. The padding is passed over, a column at a time."""
+    conv, (image, weights) = kernel.anchor, kernel.operands
+    assert isinstance(conv, Conv)
     function, (*_, window) = scope.function, conv.windows
     totals = [function.variable(spread(literal(0, DType.f32), width)) for _ in range(run)]
     taps = [Loop(f"tap{axis}", size) for axis, size in enumerate(conv.kernel[:-1])]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from foldwise.compiler.codegen.ordered import Lines, emit_scan, emit_scatter, scatter_base
-from foldwise.compiler.codegen.selecting import emit_suppress, emit_top_k, heap_words
+from foldwise.compiler.codegen.selecting import emit_suppress, emit_top_k, heap_words, kept_floats
 from foldwise.compiler.codegen.sorting import emit_argsort, emit_partition
 from foldwise.compiler.codegen.terms import i64
 from foldwise.compiler.ir import DType
@@ -61,7 +61,8 @@ def write_suppress(plan: CpuPlan) -> None:
     lines = Lines.of(plan.kernel)
     with _each_line(plan, lines, 1, cycles=20 * hint(plan.kernel.operands[0].loop.extent)) as (scope, team):
         heap = plan.scratch(scope, team, DType.i64, heap_words(lines))
-        emit_suppress(scope, lines, heap, plan.scratch(scope, team, DType.f32, 4 * plan.kernel.shape[1]), i64(0))
+        kept = plan.scratch(scope, team, DType.f32, kept_floats(lines, plan.isa.lanes))
+        emit_suppress(scope, lines, heap, kept, i64(0), plan.isa.lanes)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import ClassVar
 from tvm import tirx
 
 from foldwise.compiler.codegen.function import Function
-from foldwise.compiler.codegen.terms import Term, bits_as, convert, differs, i64, least, lift, like, spread
+from foldwise.compiler.codegen.terms import Term, bits_as, convert, differs, i64, in_any_lane, least, lift, like, spread
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat, split_at_digits
 from foldwise.compiler.ir.sizes import hint
@@ -83,7 +83,7 @@ class Excess:
             words = function.bind(
                 viewed(reduce(tirx.bitwise_or, (function.read(self.buffer, x) for x in places)), "int32")
             )
-            with function.when(tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", differs(words, 0))):
+            with function.when(in_any_lane(differs(words, 0))):
                 function.write(flags, tirx.Ramp(i64(0), i64(1), lanes), words)
                 with function.loop(least(lanes, lift(inner.extent) - run * lanes), "lane") as lane:
                     function.write(found, count.get(), convert(scope.index(flat(loops)) + lane, "int32"))

@@ -14,6 +14,7 @@ from foldwise.compiler.codegen.terms import (
     Term,
     clamp,
     i64,
+    in_any_lane,
     is_below,
     lanes_of,
     least,
@@ -135,7 +136,7 @@ class VectorScope(Scope):
         if is_safe or isinstance(expr, Literal):
             return scope.value(expr)
         result = self.function.variable(spread(literal(0, expr.dtype), self._width))
-        with self.function.when(tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", scope._mask)):
+        with self.function.when(in_any_lane(scope._mask)):
             result.set(scope.value(expr))
         return self.function.bind(result.get())
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from foldwise.compiler.codegen.ordered import Lines, emit_scan, emit_scatter, precedes, scatter_base
-from foldwise.compiler.codegen.selecting import emit_suppress, heap_words
+from foldwise.compiler.codegen.selecting import emit_suppress, heap_words, kept_floats
 from foldwise.compiler.codegen.terms import Term, convert, lift, literal, quotient, select
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Loop, flat
@@ -73,7 +73,7 @@ def write_suppress(plan: CudaPlan) -> None:
     """A thread for each line."""
     lines = Lines.of(plan.kernel)
     heap = plan.workspace(DType.i64, lines.before.extent * heap_words(lines))
-    kept = plan.workspace(DType.f32, 4 * plan.kernel.loop.extent)
+    kept = plan.workspace(DType.f32, lines.before.extent * kept_floats(lines, 1))
     with _thread_for_each(plan, [lines.before, lines.after]) as scope:
         emit_suppress(scope, lines, heap, kept, convert(scope.index(lines.before.index), "int64"))
 

@@ -40,7 +40,7 @@ def test_run_node(target):
 
 def test_compatibility():
     assert onnx_backend.is_compatible(MODEL)
-    assert not onnx_backend.is_compatible(parse("g (float[2,2] x) => (y) { y = Det(x) }"))
+    assert not onnx_backend.is_compatible(parse("g (float[2,2] x) => (y) { y = ImageDecoder(x) }"))
     assert not onnx_backend.is_compatible(MODEL, "CUDA")
     with pytest.raises(fw.ArgumentError, match="'CUDA'"):
         onnx_backend.prepare(MODEL, "CUDA")

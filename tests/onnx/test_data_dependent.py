@@ -30,7 +30,8 @@ MODELS = {
     "unique": """(float[?] y, int64[?] a, int64[?] b, int64[?] c) { r = Round(x) s = Abs(r) y, a, b, c = Unique(s) }""",
     "slice": f"(float[?] y) {{ {COUNT} more = Add(ns, i1) y = Slice(x, first, more) }}",
     "range": "(float[?] y) { a = Abs(x) top = ReduceSum<keepdims=0>(a) y = Range(zero, top, one) }",
-    "expand": f"(float[?,?] y) {{ {COUNT} more = Add(ns, i1) s = Shape(x) to = Concat<axis=0>(more, s) y = Expand(x, to) }}",
+    "expand": f"""(float[?,?] y) {{ {COUNT} more = Add(ns, i1) s = Shape(x)
+        to = Concat<axis=0>(more, s) y = Expand(x, to) }}""",
     "branch of two shapes": """(float[?] y, float[n] z) { total = ReduceSum<keepdims=0>(x) c = Greater(total, zero)
         y, z = If(c) <then_branch = t () => (float[?] a, float[n] b) { a = Concat<axis=0>(x, x) b = Neg(x) },
                       else_branch = e () => (float[?] a, float[n] b) { a = Exp(x) b = Identity(x) }> }""",
@@ -124,7 +125,8 @@ def test_a_size_that_was_not_expected_starts_the_call_again(tmp_path):
 def test_branches_of_two_ranks_are_compiled_when_they_are_taken():
     model = fw.compile(
         model_of("""(float[] y) { total = ReduceSum<keepdims=0>(x) c = Greater(total, zero) y = If(c)
-        <then_branch = t () => (float[1,n] a) { a = Unsqueeze(x, first) }, else_branch = e () => (float[n] b) { b = Neg(x) }> }"""),
+        <then_branch = t () => (float[1,n] a) { a = Unsqueeze(x, first) },
+        else_branch = e () => (float[n] b) { b = Neg(x) }> }"""),
         "reference",
     )
     assert [model(np.full(100, each, np.float32)).shape for each in (1, -1, 2)] == [(1, 100), (100,), (1, 100)]
@@ -150,7 +152,8 @@ def test_outputs_are_the_callers_own():
 
 def test_non_maximum_suppression(compiles):
     proto = parse(
-        "g (float[b,n,4] boxes, float[b,3,n] scores) => (int64[?,3] y) { y = NonMaxSuppression(boxes, scores, k, iou, low) }",
+        """g (float[b,n,4] boxes, float[b,3,n] scores) => (int64[?,3] y) {
+            y = NonMaxSuppression(boxes, scores, k, iou, low) }""",
         k=np.int64([2**63 - 1]),
         iou=np.float32([0.3]),
         low=np.float32([0.2]),

@@ -12,6 +12,7 @@ from tests.onnx.support import compiled, parse
 from tests.support import random
 
 SUM = parse("g (float[batch,length] a, float[length] b) => (y) { y = Add(a, b) }")
+UNSQUEEZE = parse("g (float[6] x, int64[1] axes) => (y) { y = Unsqueeze(x, axes) }")
 RESHAPE = parse("g (float[6] x, int64[2] shape) => (y) { y = Reshape(x, shape) }")
 
 
@@ -49,9 +50,10 @@ def test_threads_may_bring_different_shapes():
         np.testing.assert_array_equal(result, random(2, length) + random(length))
 
 
-def test_a_name_has_one_size():
-    with pytest.raises(fw.ShapeError, match=r"'b' has shape \(1,\), but the model needs \(length=3\)"):
-        compiled(SUM)(random(2, 3), random(1))
+def test_axes_with_one_name_may_differ_only_if_the_ops_allow_it():
+    np.testing.assert_array_equal(compiled(SUM)(random(2, 3), random(1)), random(2, 3) + random(1))
+    with pytest.raises(fw.ShapeError, match=r"'b' has shape \(2,\), but the model needs \(length=3\)"):
+        compiled(SUM)(random(2, 3), random(2))
 
 
 def test_unnamed_dimensions_are_independent_and_can_be_bound():
@@ -79,18 +81,25 @@ def test_bad_dims(dims, message):
         onnx.load(SUM, dims)
 
 
-def test_a_graph_keeps_sizes_open_but_no_shape_that_an_input_decides():
+def test_a_graph_keeps_sizes_open_but_no_axis_that_an_input_decides():
     assert str(onnx.load(SUM, {"batch": 1}).graph().signature.outputs["y"]) == "f32[1,length]"
-    with pytest.raises(fw.ArgumentError, match="values of input 'shape'"):
-        onnx.load(RESHAPE).graph()
+    with pytest.raises(fw.ArgumentError, match="values of input 'axes'"):
+        onnx.load(UNSQUEEZE).graph()
 
 
-def test_an_input_that_decides_a_shape_is_part_of_the_key_and_no_other_is():
+def test_an_input_that_gives_sizes_needs_no_compile():
     model, built = counting(RESHAPE)
-    shape = np.zeros(2, np.int64)
-    for seed, sizes in enumerate([(2, 3), (3, 2), (2, 3)]):
-        shape[:] = sizes
-        np.testing.assert_array_equal(model(random(6, seed=seed), shape), random(6, seed=seed).reshape(sizes))
+    for seed, sizes in enumerate([(2, 3), (3, 2), (1, 6)]):
+        np.testing.assert_array_equal(model(random(6, seed=seed), sizes), random(6, seed=seed).reshape(sizes))
+    assert len(built) == 1
+
+
+def test_an_input_that_decides_an_axis_is_part_of_the_key_and_no_other_is():
+    model, built = counting(UNSQUEEZE)
+    axes = np.zeros(1, np.int64)
+    for seed, axis in enumerate([0, 1, 0]):
+        axes[:] = axis
+        np.testing.assert_array_equal(model(random(6, seed=seed), axes), np.expand_dims(random(6, seed=seed), axis))
     assert len(built) == 2
 
 
@@ -225,3 +234,23 @@ def test_a_saved_reshape_takes_an_empty_batch_whose_zero_copies_a_zero(tmp_path)
 def test_the_mean_of_nothing_is_zero(length, target):
     model = compiled(parse(f"g (float[2,{length}] x) => (y) {{ y = ReduceMean(x, axes) }}", axes=np.array([1])), target)
     assert model(np.ones((2, 0))).tolist() == [[0], [0]]
+
+
+def test_a_call_may_replace_an_initialiser_that_is_an_input(tmp_path):
+    proto = parse("g (float[2] x, float[2] w) => (y) { y = Mul(x, w) }", w=np.float32([2, 3]))
+    (tmp_path / "net.onnx").write_bytes(proto.SerializeToString())
+    for _ in ("compiled", "recalled"):
+        model = fw.compile(tmp_path / "net.onnx")
+        assert [model([1, 1], **given).tolist() for given in ({"w": [5, 7]}, {})] == [[5, 7], [2, 3]]
+        with pytest.raises(fw.ArgumentError, match="takes the inputs"):
+            model([1, 1], v=[5, 7])
+
+
+@pytest.mark.parametrize("name", ["?", "None", "DynamicDimension"])
+def test_a_placeholder_does_not_tie_sizes_together(name):
+    proto = parse("g (float[a,3,a,a] x) => (y) { y = Relu(x) }")
+    for axis in (0, 2, 3):
+        proto.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    model, built = counting(proto)
+    assert [model(random(*shape)).shape for shape in [(1, 3, 4, 5), (2, 3, 7, 6)]] == [(1, 3, 4, 5), (2, 3, 7, 6)]
+    assert len(built) == 1

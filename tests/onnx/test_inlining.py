@@ -116,8 +116,8 @@ def test_so_is_one_whose_state_grows():
 
 def test_a_loop_that_never_ends():
     proto = parse('g (float x) => (y) { y = Loop("", "", x) <body = b (i, c, value) => (c, value) {}> }')
-    with pytest.raises(fw.UnsupportedError, match="from 1 to 4096 times"):
-        compiled(proto)
+    with pytest.raises(fw.UnsupportedError, match="would never end"):
+        compiled(proto).save("never.fw")
 
 
 def test_sequences_inside_a_model(target):

@@ -72,4 +72,6 @@ def test_no_size_is_taken_for_which_floats_would_round_to_another_whole_number()
 
 
 def test_a_rounded_fraction_is_not_multiplied_as_if_it_were_exact():
-    assert frontend.load(parse(FILLED % "r = Mul(q, seven)")).open_graph is None
+    model = compiled(parse(FILLED % "r = Mul(q, seven)"))
+    for size in range(1, 64):
+        assert model(np.zeros(size)).size == int(np.float32(size) / np.float32(7) * np.float32(7))

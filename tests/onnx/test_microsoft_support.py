@@ -77,7 +77,7 @@ def rules_of(model):
 def test_schemas_are_those_of_onnxruntime():
     state = pytest.importorskip("onnxruntime.capi.onnxruntime_pybind11_state")
     theirs = {(each.domain, each.name): each for each in state.get_all_operator_schema()}
-    for ours in SCHEMAS.values():
+    for ours in (each for each in SCHEMAS.values() if not each.domain.startswith("ai.onnx.")):
         if ours.name.startswith(("QLinear", "Quantize", "Dequantize", "Dynamic", "QGemm", "MatMulN", "GatherBlock")):
             continue  # these are declared more loosely
         their = theirs[ours.domain, ours.name]

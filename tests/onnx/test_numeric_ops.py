@@ -50,7 +50,7 @@ def test_one_graph_pools_any_count_of_boxes(node, backend):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"images": [2]}, "the index of a box's image"), ({"boxes": [[0, 0, 900, 900]]}, "much larger than its image")],
+    [({"images": [2]}, "the index of a box's image"), ({"boxes": [[0, 0, 1e9, 1e9]]}, "pixels along a bin")],
 )
 def test_a_box_that_cannot_be_pooled(change, message):
     with pytest.raises(fw.ArgumentError, match=f"RoiAlign#0: .*{message}"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.case import BenchmarkError
-from benchmarks.onnx_cases.table import CASES, NO_WORK
+from benchmarks.onnx_cases.table import CASES, UNTIMED
 from benchmarks.onnx_ops import Timed, Untimed, check_outputs, report
 from foldwise.frontends.onnx.operators import CONVERTERS
 from foldwise.frontends.onnx.support import INLINED
@@ -13,11 +13,11 @@ from tests.support import random
 NAMED = {case.name: case for case in CASES}
 
 
-def test_every_standard_op_has_a_case_or_does_no_work():
+def test_every_standard_op_has_a_case_or_a_reason():
     standard = {op for op in (*CONVERTERS, *INLINED) if "." not in op}
     timed = {node.op_type for case in CASES for node in case.nodes()}
-    assert standard - timed - NO_WORK == set()
-    assert timed & NO_WORK == set()
+    assert standard - timed - UNTIMED == set()
+    assert timed & UNTIMED == set()
     assert len(NAMED) == len(CASES)
 
 

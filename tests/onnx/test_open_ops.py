@@ -78,7 +78,7 @@ def test_one_graph_gives_what_those_for_each_shape_do(name, target):
     model = fw.compile(template.graph(), target)
     for shape in SHAPES:
         x = random(*shape)
-        assert nmse(model(x), fw.compile(template.instantiate({"x": x}), "reference")(x)) < 1e-11
+        assert nmse(model(x), fw.compile(template.instantiate({"x": x}, None), "reference")(x)) < 1e-11
 
 
 @pytest.mark.external
@@ -109,7 +109,7 @@ def test_onnxs_own_bodies_of_a_decoders_step(target):
     for batch, new, past in (1, 5, 0), (2, 1, 5), (3, 7, 19):
         inputs = {"q": random(batch, new, 16), "k": random(batch, new, 8), "keys": random(batch, 2, past, 4)}
         inputs |= {"at": np.tile(np.arange(past, past + new), (batch, 1)), "mask": random(new, past + new)}
-        for name, want in fw.compile(template.instantiate(inputs), "reference").run(inputs).items():
+        for name, want in fw.compile(template.instantiate(inputs, None), "reference").run(inputs).items():
             assert nmse(model.run(inputs)[name], want) < 1e-11
 
 

@@ -8,7 +8,8 @@ from tests.onnx.support import parse
 
 COUNT = 100_000
 TWO = f"""g () => (float[{COUNT}] a, float[{COUNT}] b) {{
-    a = RandomNormal<shape=[{COUNT}], mean=1.0, scale=2.0>() b = RandomUniform<shape=[{COUNT}], low=-1.0, high=3.0>() }}"""
+    a = RandomNormal<shape=[{COUNT}], mean=1.0, scale=2.0>()
+    b = RandomUniform<shape=[{COUNT}], low=-1.0, high=3.0>() }}"""
 
 
 def test_distributions_and_independence(target):

@@ -35,10 +35,9 @@ def test_one_message_names_every_missing_op_before_any_shape_is_bound():
         (6, "(float[2] x) => (y) { y = Add<broadcast = 1>(x, x) }", "Add of opset 6"),
         (18, "(float[2] x) => (y) { y = Gelu(x) }", "Gelu of opset 18"),
         (18, "(string[2] x) => (y) { y = Identity(x) }", "STRING of input 'x'"),
-        (19, "(float[2] x) => (y) { y = Cast<to = 17>(x) }", "Cast#0: the element type FLOAT8E4M3FN"),
+        (19, "(float[2] x) => (y) { b = Cast<to = 17>(x) y = Neg(b) }", "Neg of the element type float8_e4m3fn"),
         (18, "(seq(float[2]) x) => (y) { y = SequenceLength(x) }", "input 'x' is of sequence type"),
         (18, "(float[2] x) => (y) { y = SequenceConstruct(x) }", "output 'y' is a sequence"),
-        (18, "(float[2,2] x) => (y) { y = NonZero(x) }", "NonZero#0: .* depends on the data in input 'x'"),
     ],
 )
 def test_unsupported(opset, text, message):

@@ -10,9 +10,10 @@ from foldwise.compiler.ir.sizes import OpenSizeError, symbols_of
 from foldwise.compiler.location import current_location
 from foldwise.compiler.ops.recurrence import VariesByStep
 from foldwise.compiler.passes.cutting import Event, Result
-from foldwise.frontends.onnx.call import Call, Value, as_tensor, converts
+from foldwise.frontends.onnx.call import Call, as_tensor, converts
 from foldwise.frontends.onnx.deciding import NeedsCall
 from foldwise.frontends.onnx.routines import Body
+from foldwise.frontends.onnx.values import Value
 
 
 @converts("If")

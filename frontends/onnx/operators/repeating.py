@@ -91,6 +91,8 @@ class _Loop:
         arguments = [number, ops.constant(True), *map(declared, self._carried)]
         proceed, *results = inner.run(self._call["body"], arguments, number)
         go_on = ops.reshape(as_tensor(proceed), ()) if self._condition or not self._trips else ops.constant(True)
+        if not self._trips and not enclosure.decider.sources(go_on) and not go_on.is_open and inner.value(go_on):
+            raise UnsupportedError("this loop has no count and its condition stays true, so it would never end")
         following = ops.add(number, 1)
         if self._trips:
             go_on = ops.apply("and", go_on, ops.apply("lt", following, enclosure.capture(self._trips)))

@@ -22,7 +22,7 @@ def _true_places(call: Call, mask: Node) -> Node:
 
 def _coordinates(places: Node, shape: tuple[int, ...]) -> list[Node]:
     """Floats divide in vectors, which integers do not, and f64 is exact for any place in a tensor."""
-    rest, found = ops.cast(places, DType.f64), []
+    rest, found = ops.cast(places, DType.f64), list[Node]()
     for size in reversed(shape[1:]):
         whole = ops.apply("floor", ops.div(rest, larger(size, 1)))
         rest, found = whole, [ops.sub(rest, ops.mul(whole, size)), *found]

@@ -29,7 +29,7 @@ def reshape(call: Call, x: Node, shape: Node) -> Node:
         sizes = [x.type.extent(axis) if size == 0 else size for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1 and is_open(x.size, known := -math.prod(sizes)) and known != 0:
         sizes[sizes.index(-1)] = x.size // known  # if that leaves a rest, the error says what must divide
-    if (count := math.prod(sizes)) != x.size and -1 not in sizes and call.context.decider.is_measured(count):
+    if (count := math.prod(sizes)) != x.size and -1 not in sizes and call.context.decider.is_from_values(count):
         call.context.assume(x.size - count, count - x.size)  # no lesson can say that a product is some number
         x = ops.narrow(ops.reshape(x, [x.size]), 0, 0, count)
     return ops.reshape(x, sizes)
