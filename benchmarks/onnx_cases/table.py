@@ -27,6 +27,7 @@ UNTIMED = {
     *("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"),  # likewise
     *("If", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceMap"),  # are resolved at import
     *("Bernoulli", "BitCast", "DequantizePacked", "Det", "MaxRoiPool", "Multinomial"),  # are in no network that we know
+    "SimplifiedLayerNormalization",  # is ONNX Runtime's name for RMSNormalization
     *("SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength"),
 }
 

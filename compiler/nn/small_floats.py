@@ -57,7 +57,7 @@ def encode(x: Node, format: str, *, saturate: bool) -> Node:
 
 def _values(format: str) -> Array:
     codes: Array = np.arange(256) % 2 ** facts_of(format).bits
-    return codes.astype(np.uint8).view(getattr(ml_dtypes, format)).astype(np.float32)
+    return np.asarray(codes.astype(np.uint8).view(getattr(ml_dtypes, format)), np.float32)
 
 
 def _code(value: float, format: str) -> int:

@@ -16,6 +16,7 @@ from foldwise.compiler.ir.graph import reachable
 from foldwise.compiler.ir.limits import check_nodes
 from foldwise.compiler.ir.node import sizes_in
 from foldwise.compiler.ir.sizes import Dim, in_order, is_open, provably, symbols_of
+from foldwise.compiler.ops.checked import Checked
 from foldwise.compiler.ops.views import reshape
 
 MOST_NESTING = 8
@@ -176,7 +177,8 @@ def _captured(results: Sequence[Node], traced: Sequence[Node]) -> list[Node]:
     """What the steps read that is the same for all of them, and yet not constant."""
     varying, from_outside, read = set(traced), set[Node](), list(results)
     for node in reachable(results):
-        if node in varying or not varying.isdisjoint(node.operands):
+        is_steps_own_check = isinstance(node.op, Checked) and node.serial > traced[0].serial  # no step, no check
+        if node in varying or is_steps_own_check or not varying.isdisjoint(node.operands):
             varying.add(node)
             read += node.operands
         elif not from_outside.isdisjoint(node.operands) or (

@@ -9,11 +9,12 @@ import ml_dtypes
 import numpy as np
 
 from foldwise.compiler.errors import ShapeError
-from foldwise.compiler.ir import Array, Graph, Shape, TensorType
+from foldwise.compiler.ir import Array, DType, Graph, Shape, TensorType
 from foldwise.compiler.ir.script import CONDITION, SIZES, Invoke, Measure, Routine, Script
 from foldwise.compiler.ir.signature import Signature
 from foldwise.compiler.ir.sizes import Bindings, Symbol, substitute
 from foldwise.compiler.kernels.executable import KernelInfo
+from foldwise.compiler.runtime.arguments import conform
 from foldwise.compiler.runtime.executor import Executor, Misfit
 from foldwise.compiler.runtime.variants import Variants
 
@@ -51,7 +52,9 @@ class ScriptExecutor(Executor):
 
     def accept(self, name: str, array: Any, needed: TensorType) -> Any:
         if name in self._script.seen_as:
-            array = np.asarray(array).astype(getattr(ml_dtypes, self._script.seen_as[name]), copy=False).view(np.uint8)
+            narrow, array = getattr(ml_dtypes, self._script.seen_as[name]), np.asarray(array)
+            numbers = array if array.dtype == narrow else conform(name, array, TensorType(DType.f32, array.shape))
+            array = numbers.astype(narrow, copy=False).view(np.uint8)
         return super().accept(name, np.asarray(array), needed)
 
     def run(self, inputs: Sequence[Array], states: Sequence[Array]) -> list[Array]:

@@ -115,10 +115,10 @@ class OneCall(Decider):
 class EveryCall(Decider):
     """An integer that depends on data becomes a size. So it is taken not to be negative."""
 
-    def __init__(self, sizes: dict[str, int]) -> None:
-        """`sizes` are what earlier imports have learnt, by name."""
+    def __init__(self, sizes: dict[str, int], depth: int = 0) -> None:
+        """`sizes` are what earlier imports have learnt, by name. A body's own start with a ^ for each level."""
         super().__init__()
-        self.sizes = sizes
+        self.sizes, self.depth = sizes, depth
         self.counts: set[Symbol] = set()
         """The sizes for which 0 is nothing unusual."""
         self.has_enclosed = False
@@ -157,11 +157,6 @@ class EveryCall(Decider):
         self.counts |= symbols_of(size) & self._measured
         return size
 
-    @property
-    def has_open_data(self) -> bool:
-        """Whether a graph for one call would have numbers where this has sizes or names."""
-        return bool(self.sizes or self.has_enclosed)
-
     def is_measured(self, size: int) -> bool:
         return not self._measured.isdisjoint(symbols_of(size))
 
@@ -170,7 +165,7 @@ class EveryCall(Decider):
 
     def new_size(self, usual: int = USUAL_HINT, most: int = LARGEST_SIZE) -> int:
         """It is named after the node at hand, so that the next import finds what was learnt of it."""
-        label = current_location().partition(":")[2] or "data"
+        label = "^" * self.depth + (current_location().partition(":")[2] or "data")
         self._names[label] = self._names.get(label, 0) + 1
         symbol = Symbol(f"{label}#{self._names[label]}", 0, most, min(usual, most))
         size = self.sizes.setdefault(symbol.name, symbol.size)
@@ -202,7 +197,7 @@ class EveryCall(Decider):
     def _positions(self, source: Node, usual: int) -> Array:
         """An input needs no graph to be measured."""
         name = cast(Input, source.op).name
-        symbols = (Symbol(f"{name}[{number}]", usual=usual) for number in range(source.size))
+        symbols = (Symbol(f"{'^' * self.depth}{name}[{number}]", usual=usual) for number in range(source.size))
         self.positions[name] = sizes = tuple(self.sizes.setdefault(each.name, each.size) for each in symbols)
         return _as_array(sizes, source)
 
@@ -250,7 +245,9 @@ def _keeps_sizes(node: Node) -> bool:
     if not all(_is_small(x) and not x.dtype.is_float for x in (node, *node.operands)):
         return False
     match node:
-        case Node(ops.Reshape() | ops.Broadcast() | ops.Transpose() | ops.Concat() | ops.Map("add" | "sub" | "mul")):
+        case Node(
+            ops.Reshape() | ops.Broadcast() | ops.Transpose() | ops.Concat() | ops.Map("add" | "sub" | "mul" | "neg")
+        ):
             return True
         case Node(ops.Slice()):
             return _keeps_sizes(base_of(node))

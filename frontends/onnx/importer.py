@@ -73,7 +73,8 @@ class _Captured(dict[str, Value | None]):
 
     def _inside(self, value: Any) -> Any:
         if isinstance(value, Node):
-            return self._enclosure.capture(value)
+            inside, kind = self._enclosure.capture(value), narrow_type_of(value)
+            return kind.cast(inside, saturate=False) if kind and not narrow_type_of(inside) else inside
         if isinstance(value, tuple):
             return tuple(map(self._inside, value))
         if isinstance(value, Value):

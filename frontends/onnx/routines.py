@@ -39,7 +39,7 @@ class Enclosure:
     """What a body takes from the routine around it. The body learns its own lessons, so it has its own sizes."""
 
     def __init__(self, outer: EveryCall, sizes: dict[str, int]) -> None:
-        self._outer, self.decider = outer, EveryCall(sizes)
+        self._outer, self.decider = outer, EveryCall(sizes, outer.depth + 1)
         outer.has_enclosed = True
         self.inputs: dict[str, Node] = {}
         self.operands: dict[str, Node] = {}

@@ -110,7 +110,8 @@ class OnnxTemplate(Template):
             with located(self._model.name):
                 return imported.routine(margins)
         except Error as error:
-            if not (self.unbound or deciders[-1].has_open_data or isinstance(error, NeedsCall)):
+            has_open_data = deciders[-1].has_enclosed or deciders[-1].sizes.keys() > self._sizes.keys()
+            if not (self.unbound or has_open_data or isinstance(error, NeedsCall)):
                 raise
             return error
 

@@ -50,7 +50,8 @@ class JoinedList:
 class Appended:
     """A sequence in a loop's body, of which only the items that this round has appended are known."""
 
-    items: tuple[Node, ...]
+    origin: str
+    items: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True)

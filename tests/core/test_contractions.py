@@ -70,7 +70,7 @@ def test_any_count_of_threads(threads):
         ((2, 5, 40), (7, 5, 3), Window(3, 1, 4, (4, 4)), 1, "tiled"),
         ((2, 3, 4, 5, 6), (4, 3, 2, 2, 2), Window(2), 1, "tiled"),
         ((1, 24, 7, 7), (18, 8, 3, 3), Window(3, 1, 1, (1, 1)), 3, "tiled"),
-        ((1, 20, 13, 21), (20, 1, 3, 3), Window(3, 1, 1, (1, 1)), 20, "direct"),
+        ((1, 20, 13, 21), (20, 1, 3, 3), Window(3, 1, 1, (1, 1)), 20, "depthwise"),
         ((2, 9, 14, 14), (18, 1, 5, 5), Window(5, 2, 1, (2, 2)), 9, "direct"),
     ],
 )
@@ -83,6 +83,7 @@ def test_conv(image, filters, window, groups, schedule, is_channels_last, compil
     )
     y = convolution.conv(x, ops.constant(random(*filters)), [window] * (len(image) - 2), groups)
     y = activations.relu(ops.move_axis(y, 1, -1) if is_channels_last else y)
+    schedule = "direct" if schedule == "depthwise" and compiled_target != "cpu" else schedule
     model = check(y, compiled_target, schedule)
     assert len(model.kernels) == 1
 

@@ -97,7 +97,9 @@ def _radius(node, value, operands):
             return op.evaluate(*radii)
         case ops.Gather():
             return op.evaluate(radii[0], operands[1].value) + radii[1]
-        case ops.Argsort():
+        case ops.Suppress():
+            return UNKNOWN if any(each.any() for each in radii) else 0.0
+        case ops.Argsort() | ops.TopK():
             return np.where(radii[0].any(op.axis, keepdims=True), UNKNOWN, 0)
         case ops.Dequantize():  # a scale times a small integer is exact, so only an offset rounds
             return UNKNOWN if radii[0].any() else _rounding(Ball.exactly(value).finite_size, DType.f32)

@@ -10,7 +10,7 @@ from foldwise.compiler.ir.sizes import hint
 from foldwise.schedules.cpu.machine import INSTRUCTION_SETS
 from tests.differential.core_moves import Unfit
 from tests.differential.frontend_moves import FrontendMoves
-from tests.differential.layers import LAYERS, OPEN_LAYERS
+from tests.differential.layers import LAYERS, OPEN_LAYERS, RARER_LAYERS
 from tests.differential.open_moves import OpenMoves
 from tests.differential.trial import Trial, compare
 
@@ -35,9 +35,10 @@ def random_trial(seed, is_open=False, target=None):
     if starts_with_a_layer:
         moves.dtype, moves.special_share, steps = DType.f32, moves.pick([0, 0, 0, 1e-3]), moves.number(0, 2)
         moves.slab_share = 0.8
+        layers = RARER_LAYERS if seed % 7 == 6 else OPEN_LAYERS if is_open else LAYERS
         while not made:
             with suppress(Unfit):  # too large at its usual sizes
-                made.append(moves.pick(OPEN_LAYERS if is_open else LAYERS)(moves))
+                made.append(moves.pick(layers)(moves))
     else:
         made.append(moves.leaf(moves.shape(), is_input=True))
     for _ in range(_MOST_ATTEMPTS if steps else 0):

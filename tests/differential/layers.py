@@ -37,6 +37,19 @@ def depthwise_convolution(moves):
     return convolution.conv(x, weights, [Window(3, moves.number(1, 2), padding=(1, 1))] * 2, channels)
 
 
+def selection(moves):
+    """The few largest, the true ones, or the boxes that do not overlap."""
+    rows, length = moves.extent(1, 3), moves.pick([5, 40, 300])
+    scores, count = moves.leaf((rows, length), is_input=True), moves.pick([1, 4, 5])
+    if moves.chance(0.3):
+        return ops.TopK(1, moves.chance(), count)(scores)
+    is_high = ops.apply("lt", 0, scores)
+    if moves.chance(0.4):
+        return ops.argsort(is_high, 1, descending=moves.chance())
+    boxes, limit = moves.leaf((rows, 4 * length), is_input=True), ops.full((rows, 1), 0.125, DType.f32)
+    return ops.Suppress(count)(ops.cast(scores, DType.f32), is_high, ops.cast(boxes, DType.f32), limit)
+
+
 def wide_product(moves):
     rows, depth, columns = moves.extent(1, 2, 7, 64, 130), moves.pick([64, 200, 256]), moves.pick([33, 128, 200])
     return ops.matmul(moves.leaf((rows, depth), is_input=True), filters(moves, (depth, columns)))
@@ -84,3 +97,4 @@ def attention_over_a_cache(moves):
 
 LAYERS = (wide_convolution, wide_convolution, wide_product, quantised_product, attention_over_a_cache)
 OPEN_LAYERS = (*LAYERS, depthwise_convolution)
+RARER_LAYERS = (depthwise_convolution, selection)

@@ -79,7 +79,7 @@ CASES = {
 }
 
 # Only a pass makes the first, and gradients are taken before any pass. The others read integers or bits.
-NOT_DIFFERENTIATED = {ops.Conv, ops.Checked, ops.Dequantize, ops.FromBits}
+NOT_DIFFERENTIATED = {ops.Conv, ops.Checked, ops.Dequantize, ops.FromBits, ops.Suppress, ops.TopK}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -48,6 +48,19 @@ MODELS = {
         <body = b (int64 i, bool c, seq(float[?]) s) => (bool go, seq(float[?]) t) { go = Identity(c)
         stop = Add(i, i1) stops = Unsqueeze(stop, first) part = Slice(x, first, stops) t = SequenceInsert(s, part) }>
         y = ConcatFromSequence<axis=0>(all) }""",
+    "last few": f"(float[?] y) {{ {COUNT} back = Neg(ns) s = Shape(x) y = Slice(x, back, s) }}",
+    "state that grows by an input": f"""(float[?] y) {{ {COUNT} y = Loop(n, yes, x) <body = b (int64 i, bool c,
+        float[?] v) => (bool go, float[?] w) {{ go = Identity(c) w = Concat<axis=0>(v, x) }}> }}""",
+    "branch on a count of a count": """(float[?] y) { up = Greater(x, zero) kept = Compress(x, up)
+        total = ReduceSum<keepdims=0>(x) c = Greater(total, zero)
+        y = If(c) <then_branch = t () => (float[?] a) { high = Greater(kept, one) a = Compress(kept, high) },
+                   else_branch = e () => (float[?] b) { b = Neg(x) }> }""",
+    "scan with a branch": """(float y, float[n] z) { y, z = Scan(zero, x) <num_scan_inputs = 1,
+        body = b (float s, float r) => (float t, float u) { c = Greater(r, zero) u = Neg(s)
+        t = If(c) <then_branch = t () => (float a) { a = Add(s, r) },
+                   else_branch = e () => (float d) { d = Neg(s) }> }> }""",
+    "rows of one": """(float[?] y) { s = Shape(x) ones = ConstantOfShape<value = int64[1] {1}>(s)
+        all = SplitToSequence(x, ones) at = ArgMax<keepdims=0>(x) y = SequenceAt(all, at) }""",
     "indexed sequence": """(float y) { all = SplitToSequence<keepdims=0>(x) at = ArgMax<keepdims=0>(x)
         y = SequenceAt(all, at) }""",
 }
@@ -120,6 +133,37 @@ def test_a_size_that_was_not_expected_starts_the_call_again(tmp_path):
     model.save(tmp_path / "net.fw")
     with pytest.raises(fw.ShapeError, match="not built for"):
         fw.load(tmp_path / "net.fw")(x)
+
+
+def test_a_split_by_1_may_drop_its_axis():
+    text = "g (float[4,3] x) => (float[3] y) { all = SplitToSequence<keepdims=0>(x, i1) y = SequenceAt(all, i0) }"
+    x = random(4, 3)
+    assert fw.compile(parse(text, i0=np.array(0), i1=np.array(1)), "reference")(x).tolist() == x[0].tolist()
+
+
+def test_two_sequences_may_change_places():
+    proto = model_of(f"""(float[?] y) {{ {COUNT} none = SequenceEmpty() a, b = Loop(n, yes, none, none)
+        <body = b (int64 i, bool c, seq(float[?]) s, seq(float[?]) t) => (bool go, seq(float[?]) u, seq(float[?]) w) {{
+        go = Identity(c) less = Neg(x) u = SequenceInsert(t, x) w = SequenceInsert(s, less) }}>
+        y = ConcatFromSequence<axis=0>(a) }}""")
+    assert fw.compile(proto, "reference")(np.float32([1, 2])).tolist() == [-1, -2, 1, 2]
+
+
+def test_a_branch_knows_the_narrow_type_of_an_outer_value():
+    text = """(float[n] y) { q = Cast<to=17>(x) total = ReduceSum<keepdims=0>(x) c = Greater(total, zero)
+        y = If(c) <then_branch = t () => (float[n] a) { rounded = CastLike(x, q) a = Cast<to=1>(rounded) },
+                   else_branch = e () => (float[n] b) { b = Neg(x) }> }"""
+    assert fw.compile(model_of(text, 21), "reference")(np.float32([1.1, 3.3])).tolist() == [1.125, 3.25]
+
+
+def test_a_loop_of_no_rounds_checks_no_index():
+    text = """g (float[3] x, int64 rounds, int64 at) => (float y) { y = Loop(rounds, "", zero)
+        <body = b (int64 i, bool c, float v) => (bool go, float w) {
+        go = Identity(c) e = Gather(x, at) w = Add(v, e) }> }"""
+    model = fw.compile(parse(text, zero=np.asarray(ZERO)))
+    assert [model([1, 2, 3], rounds, at) for rounds, at in ((2, 1), (0, 99))] == [4, 0]
+    with pytest.raises(fw.Error, match="99"):
+        model([1, 2, 3], 2, 99)
 
 
 def test_branches_of_two_ranks_are_compiled_when_they_are_taken():

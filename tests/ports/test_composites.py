@@ -17,6 +17,7 @@ from foldwise.compiler.nn.quantization import DequantizeLinear
 from foldwise.compiler.nn.reductions import Mean
 from foldwise.compiler.nn.resize import Bilinear
 from foldwise.compiler.nn.rope import Rope
+from foldwise.compiler.nn.small_floats import Decode
 from foldwise.compiler.ops.composite import Composite
 from foldwise.compiler.passes.composites import expand_composites
 from foldwise.compiler.passes.recognise import recognise_composites
@@ -60,11 +61,13 @@ BY_NUMPY = {
     Bilinear(4, 11, True): stretched,
     Rope(6, False, 100.0): turned,
     DequantizeLinear(): lambda x: (np.trunc(x) - 3) / 4,
+    Decode("float4_e2m1fn"): lambda x: np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[np.abs(x).clip(0, 7).astype(int)],
     Unpack(4, True): lambda x: np.stack([(np.trunc(x).clip(0) + 8) % 16 - 8, 0 * x], -1).reshape(2, 4, 4, 12),
 }
 OPERANDS = {
     Rope: lambda x: [x, ops.constant(POSITIONS)],
     DequantizeLinear: lambda x: [ops.cast(x, DType.i8), ops.constant(0.25, DType.f32), ops.constant(3, DType.i8)],
+    Decode: lambda x: [ops.cast(ops.apply("min", ops.apply("abs", x), 7), DType.u8)],
     Unpack: lambda x: [ops.cast(x, DType.u8)],
 }
 

@@ -91,15 +91,9 @@ def test_gather_block_quantized(is_packed_by_hand, target):
     np.testing.assert_array_equal(y, (np.float32(quants - 8) * scales.repeat(32, 1))[rows])
 
 
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("(float[2] y) { y = CastLike(x, q) }", "CastLike of integers of fewer"),
-        ("(int4[2] y) { y = Identity(q) }", "integers of 4 bits"),
-    ],
-)
-def test_narrow_integers_are_only_for_quantising(body, message):
-    with pytest.raises(fw.UnsupportedError, match=message):
+def test_narrow_integers_have_no_arithmetic():
+    body = "(float[2] y) { twice = Add(q, q) y = Cast<to=1>(twice) }"
+    with pytest.raises(fw.Error, match="int4"):
         fw.compile(parse(f"g (float[2] x) => {body}", 21, q=np.array([1, 2], ml_dtypes.int4)))
 
 

@@ -23,7 +23,7 @@ def test_sums_are_exact(name, compiled_target):
     model = fw.compile(case.model, compiled_target)
     np.testing.assert_array_equal(model(*case.inputs), case.expected)
     if compiled_target == "cpu":
-        assert ("direct" if name == "depthwise" else "bytes") in rules(model)
+        assert (name if name == "depthwise" else "bytes") in rules(model)
     else:
         assert ("depthwise" if name == "depthwise" else "tiled") in rules(model)
 

@@ -65,7 +65,7 @@ def test_a_known_call_does_not_wait_for_a_new_one(stage, monkeypatch):
     model = fw.Model(onnx.load(UNSQUEEZE), lambda graph: steps["build"](graph))
     model([1], [0])
     if stage == "import":
-        monkeypatch.setattr(template, "import_graph", paused(template.import_graph))
+        monkeypatch.setattr(template, "import_model", paused(template.import_model))
     else:
         steps["build"] = paused(Interpreter)
     with ThreadPoolExecutor(1) as pool:

@@ -19,32 +19,26 @@ from foldwise.frontends.onnx.values import Value
 @converts("If")
 def branch(call: Call, condition: Node) -> Sequence[Value]:
     """A comparison of the inputs' sizes is taken to go the usual way, which keeps a model one graph."""
-    try:
-        return call.context.run(call["then_branch" if _is_true(call) else "else_branch"], [])
-    except _Undecided as undecided:
-        reason = undecided.reason
+    if not isinstance(decision := _decision(call), Error):
+        return call.context.run(call["then_branch" if decision else "else_branch"], [])
     try:
         return _both_branches(call, condition)
     except VariesByStep:
         raise
     except Error as error:
-        reason.hint = f"its branches cannot both be built: {error}"
-        raise reason from None
+        decision.hint = f"its branches cannot both be built: {error}"
+        raise decision from None
 
 
-class _Undecided(Exception):
-    def __init__(self, reason: Error) -> None:
-        self.reason = reason
-
-
-def _is_true(call: Call) -> bool:
+def _decision(call: Call) -> bool | Error:
+    """Or why the import cannot tell."""
     try:
         return bool(call.scalar("cond"))
     except NeedsCall as error:
-        raise _Undecided(error) from None
+        return error
     except OpenSizeError as error:
         if error.margin is None or call.context.decider.is_measured(error.margin):
-            raise _Undecided(error) from None
+            return error
         raise
 
 

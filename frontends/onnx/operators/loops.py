@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError, SizesDiffer, UnsupportedError
 from foldwise.compiler.ir import DType, Node
-from foldwise.compiler.ir.sizes import LARGEST_SIZE, is_open, larger, possibly
+from foldwise.compiler.ir.sizes import LARGEST_SIZE, is_open, larger, possibly, provably, usually
 from foldwise.compiler.ops.recurrence import VariesByStep
-from foldwise.frontends.onnx.call import Call, as_tensor, converts
+from foldwise.frontends.onnx.call import Call, Context, as_tensor, converts
 from foldwise.frontends.onnx.deciding import EveryCall, NeedsCall
 from foldwise.frontends.onnx.operators.repeating import repeated_loop
 from foldwise.frontends.onnx.operators.sequences import stack, unstack
+from foldwise.frontends.onnx.routines import Enclosure
 from foldwise.frontends.onnx.values import Value
 
 _MOST_ITERATIONS = 4096
@@ -20,14 +21,23 @@ _MOST_UNROLLED_EVENTS = 16
 
 @converts("Loop")
 def loop(call: Call, trips: Node | None = None, condition: Node | None = None, *initial: Value) -> Sequence[Value]:
-    decider = call.context.decider
+    def one_round(inner: Context, _: Enclosure, number: Node, carried: list[Value]) -> list[Value]:
+        return inner.run(call["body"], [number, ops.constant(True), *carried], number)
+
+    stacks = len(call["body"].output) - 1 - len(initial)
+    in_the_graph = _if_possible(call, lambda: _in_the_graph(call, trips, condition, initial))
+    return in_the_graph or repeated_loop(call, trips, condition, initial, one_round, stacks)
+
+
+def _if_possible(call: Call, build: Callable[[], Sequence[Value]]) -> Sequence[Value] | None:
+    """`None` if only a script could repeat it."""
     try:
-        with decider.attempt():
-            return _in_the_graph(call, trips, condition, initial)
+        with call.context.decider.attempt():
+            return build()
     except (NeedsCall, UnsupportedError):
-        if not isinstance(decider, EveryCall):
+        if not isinstance(call.context.decider, EveryCall):
             raise
-    return repeated_loop(call, trips, condition, initial)
+    return None
 
 
 def _in_the_graph(call: Call, trips: Node | None, condition: Node | None, initial: Sequence[Value]) -> Sequence[Value]:
@@ -35,7 +45,7 @@ def _in_the_graph(call: Call, trips: Node | None, condition: Node | None, initia
     if count is not None and possibly(count <= LARGEST_SIZE) and (condition is None or call.scalar("cond")):
         try:
             with call.context.decider.attempt():
-                return _counted_loop(call, larger(count, 0), condition is not None, initial)
+                return _counted_loop(call, larger(count, 0), initial)
         except (VariesByStep, ShapeError) as error:
             if is_open(count) and _may_be_learnt(error):
                 raise
@@ -44,17 +54,18 @@ def _in_the_graph(call: Call, trips: Node | None, condition: Node | None, initia
 
 def _may_be_learnt(error: Exception) -> bool:
     """A state that a step makes longer never keeps its size."""
-    return isinstance(error, SizesDiffer) and any(is_open(a - b) for a, b in error.pairs)
+    growths = [new - old for old, new in error.pairs] if isinstance(error, SizesDiffer) else []
+    return any(is_open(each) and not (provably(each >= 0) and usually(each) > 0) for each in growths)
 
 
-def _counted_loop(call: Call, count: int, has_condition: bool, initial: Sequence[Value]) -> list[Node]:
+def _counted_loop(call: Call, count: int, initial: Sequence[Value]) -> list[Node]:
     """It needs tensors that keep their shapes, and a condition that stays true."""
 
     def step(*values: Node) -> list[Node]:
         *carried, iteration = values
         arguments = [iteration, ops.constant(True), *carried]
         proceed, *results = map(as_tensor, call.context.run(call["body"], arguments, iteration))
-        if has_condition and not call.context.value(proceed).item():
+        if not call.context.value(proceed).item():
             raise VariesByStep("the loop's condition does not stay true")
         return results
 
@@ -65,7 +76,7 @@ def _unrolled_loop(call: Call, count: int | None, condition: Node | None, initia
     proceed: Value = condition or ops.constant(True)
     carried, emitted, events = list(initial), [], len(call.context.decider.events)
     for iteration in itertools.count() if count is None else range(count):
-        if (condition is not None or count is None) and not call.context.value(as_tensor(proceed)).item():
+        if not call.context.value(as_tensor(proceed)).item():
             break
         _check_iterations(iteration + 1)
         if iteration > 1 and len(call.context.decider.events) - events > _MOST_UNROLLED_EVENTS:
@@ -104,13 +115,24 @@ def _scan(call: Call, operands: Sequence[Node], directions: str) -> list[Node]:
     for position, x in enumerate(operands[state_count:]):
         x = ops.move_axis(x, setting("scan_input_axes", position), 0)
         sequences.append(ops.flip(x, 0) if setting(directions, position) else x)
-    sequences.append(ops.iota(sequences[0].shape[:1], 0))
-    try:
-        with call.context.decider.attempt():
-            results = ops.loop(step, operands[:state_count], sequences)
-    except VariesByStep:
-        results = _step_by_step(step, operands[:state_count], sequences)
-    outputs = list(results[:state_count])
+
+    def one_round(inner: Context, enclosure: Enclosure, number: Node, states: list[Value]) -> list[Value]:
+        rows = [ops.take(enclosure.capture(x), number, 0) for x in sequences]
+        return [ops.constant(True), *inner.run(call["body"], [*states, *rows], number)]
+
+    def in_the_graph() -> Sequence[Node]:
+        numbered = [*sequences, ops.iota((count,), 0)]
+        try:
+            with call.context.decider.attempt():
+                return ops.loop(step, states, numbered)
+        except VariesByStep:
+            return _step_by_step(step, states, numbered)
+
+    states, count, stacks = operands[:state_count], sequences[0].shape[0], len(call["body"].output) - state_count
+    found = _if_possible(call, in_the_graph)
+    found = found or repeated_loop(call, ops.scalar(count, DType.i64), None, states, one_round, stacks)
+    results = list(map(as_tensor, found))
+    outputs = results[:state_count]
     for position, y in enumerate(results[state_count:]):
         y = ops.flip(y, 0) if setting("scan_output_directions", position) else y
         outputs.append(ops.move_axis(y, 0, setting("scan_output_axes", position)))

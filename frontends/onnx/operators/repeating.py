@@ -1,6 +1,6 @@
-"""A Loop that a script repeats, because its data says when it ends or what shapes it has."""
+"""A Loop or a Scan that a script repeats, because its data says when it ends or what shapes it has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -23,19 +23,27 @@ class _Carried:
     """The axes that differ from round to round: of a tensor, or of the items that are appended to a sequence."""
 
 
-def repeated_loop(call: Call, trips: Node | None, condition: Node | None, initial: Sequence[Value]) -> list[Value]:
-    return _Loop(call, trips, condition, initial).results()
+Round = Callable[[Context, Enclosure, Node, list[Value]], list[Value]]
+"""From its number and the carried values: whether to go on, the next carried values, and the rows to stack."""
+
+
+def repeated_loop(
+    call: Call, trips: Node | None, condition: Node | None, initial: Sequence[Value], one_round: Round, stacks: int
+) -> list[Value]:
+    return _Loop(call, trips, condition, initial, one_round, stacks).results()
 
 
 class _Loop:
-    def __init__(self, call: Call, trips: Node | None, condition: Node | None, initial: Sequence[Value]) -> None:
+    def __init__(
+        self, call: Call, trips: Node | None, condition: Node | None, initial: Sequence[Value], run: Round, stacks: int
+    ) -> None:
         if any(not isinstance(each, Node) and each != TensorList(()) for each in initial):
             raise UnsupportedError("a loop of unknown length can carry a sequence only if that starts empty")
-        self._call, self._decider = call, call.context.open_decider
+        self._call, self._decider, self._run = call, call.context.open_decider, run
         self._trips, self._condition = (x and ops.reshape(x, ()) for x in (trips, condition))
         self._round = _Carried(self._decider.new_name(), ops.constant(0, DType.i64))
         self._carried = [_Carried(self._decider.new_name(), each) for each in initial]
-        self._stacked = [self._decider.new_name() for _ in call["body"].output[1 + len(initial) :]]
+        self._stacked = [self._decider.new_name() for _ in range(stacks)]
 
     def results(self) -> list[Value]:
         body = self._body()
@@ -81,16 +89,15 @@ class _Loop:
     def _one_round(self, inner: Context, enclosure: Enclosure) -> dict[str, Node]:
         def declared(each: _Carried) -> Value:
             if not isinstance(x := each.initial, Node):
-                return Appended(())
+                return Appended(each.name)
             sizes = (
                 enclosure.decider.new_size() if n in each.varying else enclosure.size(x.shape[n]) for n in range(x.rank)
             )
             return enclosure.declare(each.name, x.dtype, tuple(sizes))
 
         number = as_tensor(declared(self._round))
-        arguments = [number, ops.constant(True), *map(declared, self._carried)]
-        proceed, *results = inner.run(self._call["body"], arguments, number)
-        go_on = ops.reshape(as_tensor(proceed), ()) if self._condition or not self._trips else ops.constant(True)
+        proceed, *results = self._run(inner, enclosure, number, list(map(declared, self._carried)))
+        go_on = ops.reshape(as_tensor(proceed), ())
         if not self._trips and not enclosure.decider.sources(go_on) and not go_on.is_open and inner.value(go_on):
             raise UnsupportedError("this loop has no count and its condition stays true, so it would never end")
         following = ops.add(number, 1)
@@ -105,7 +112,7 @@ class _Loop:
 
 
 def _appended_rows(sequence: _Carried, value: Value, enclosure: Enclosure) -> dict[str, Node]:
-    if not (isinstance(value, Appended) and value.items):
+    if not (isinstance(value, Appended) and value.origin == sequence.name and value.items):
         raise UnsupportedError("a loop of unknown length can only append to a sequence")
     shapes: list[Shape] = [item.shape for item in value.items]
     by_axis = enumerate(zip(*shapes, strict=True))

@@ -34,12 +34,15 @@ def construct_sequence(call: Call, *items: Node) -> TensorList:
 def split_to_sequence(call: Call, x: Node, split: Node | None = None) -> AnyList:
     axis = ops.axis_of(x, call["axis"])
     rows, length = ops.move_axis(x, axis, 0), x.shape[axis]
-    if split is None and not call["keepdims"]:
+    is_by_ones = split is None or (not split.rank and call.scalar("split") == 1)
+    if is_by_ones and not call["keepdims"]:  # which PyTorch and ONNX Runtime heed with a split of 1 too
         return JoinedList(rows) if is_open(length) else TensorList(tuple(unstack(x, axis)))
     if split is not None and split.rank:
         try:
             return TensorList(tuple(split_into(x, axis, call.numbers("split"))))
         except (NeedsCall, OpenSizeError):
+            if ops.uniform_value(split) == 1:
+                return JoinedList(ops.move_axis(ops.merge_axes(rows, 1, 0), 1, axis + 1))
             return JoinedList(rows, axis, ops.cast(split, DType.i64))
     chunk = call.scalar("split", 1)
     if is_open(length):
@@ -89,7 +92,7 @@ def sequence_at(call: Call, sequence: AnyList, position: Node) -> Node:
 @converts("SequenceInsert")
 def sequence_insert(call: Call, sequence: AnyList, item: Node, position: Node | None = None) -> AnyList:
     if isinstance(sequence, Appended) and position is None:
-        return Appended((*sequence.items, item))
+        return Appended(sequence.origin, (*sequence.items, item))
     if isinstance(sequence, JoinedList) and position is None:
         last = JoinedList.of([item], [sequence.axis] if sequence.lengths else [])
         lengths = sequence.lengths and last.lengths and ops.concat([sequence.lengths, last.lengths], 0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from foldwise.compiler import ops
 from foldwise.compiler.errors import ShapeError, SizesDiffer
 from foldwise.compiler.ir import Constant, Node
-from foldwise.compiler.ir.sizes import is_open, larger, smaller
+from foldwise.compiler.ir.sizes import is_open, larger, provably, smaller
 from foldwise.compiler.nn import padding
 from foldwise.frontends.onnx.call import Call, converts
 
@@ -125,7 +125,8 @@ def strided_slice(call: Call, x: Node, *unused: Node | None) -> Node:
 
 def _place(call: Call, index: int, length: int, least: int, most: int) -> int:
     """An open index into a fixed axis is taken to be inside it, as a position in a table is. Each call checks that."""
-    place = index + length if index < 0 else index
+    is_from_the_end = smaller(-index, 1) if provably(index <= 0) else 1 if index < 0 else 0
+    place = index + is_from_the_end * length
     if is_open(length) or not is_open(place) or call.context.decider.is_measured(place):
         return smaller(larger(place, least), most)
     call.context.assume(place - least, most - place)

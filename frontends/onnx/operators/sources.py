@@ -59,8 +59,8 @@ def number_range(call: Call, first: Node, *rest: Node) -> Node:
             raise
     start, limit, delta = (ops.reshape(x, ()) for x in (first, *rest))
     if first.dtype.is_float:
-        span = ops.div(*(ops.cast(x, DType.f64) for x in (ops.sub(widen(limit), widen(start)), delta)))
-        count = ops.cast(ops.apply("ceil", span), DType.i64)
+        low, high, stride = (ops.cast(x, DType.f64) for x in (start, limit, delta))
+        count = ops.cast(ops.apply("ceil", ops.div(ops.sub(high, low), stride)), DType.i64)
     else:
         span, stride = (ops.cast(x, DType.i64) for x in (ops.sub(limit, start), as_divisor(delta, "Range")))
         count = ops.div(ops.sub(ops.add(span, stride), ops.apply("sign", stride)), stride)
