@@ -12,6 +12,9 @@ from foldwise.compiler.kernels import winograd
 from foldwise.compiler.ops.blocks import FORMATS, BlockFormat
 
 _DEPTH_AT_A_TIME = 64  # so that the pages which are being read stay in the TLB
+RUN_WORDS = 4
+GREATEST_SHORT_SUM = 2**15 // 255
+"""Of weights, whose products with any unsigned bytes then add up in 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,27 @@ class ColumnSums(Packing):
 
 
 @dataclass(frozen=True)
-class HasSevenBits(Packing):
-    """One number: whether all the bytes of `BytePanels` are from -64 to 64."""
+class SafeWords(Packing):
+    """One number: for how many words of `BytePanels` at a time 16 bits hold any sum. It is `RUN_WORDS`, 1 or 0."""
+
+    channels: int
 
     def write(self, weights: Array, target: Array) -> None:
-        signed = _signed(weights)
-        target[0] = signed.min() >= -64 and signed.max() <= 64
+        runs = _signed(weights).reshape(-1, self.channels, weights.shape[-1])
+        for words in (1, RUN_WORDS):
+            if any(short_sum_bounds(each, words).max() > GREATEST_SHORT_SUM for each in runs):
+                return
+            target[0] = words
+
+
+def short_sum_bounds(weights: Array, words: int) -> Array:
+    """For each column of `[channels, columns]`, the most that positive or negative weights add up to in one half of a
+    run of that many words of four."""
+    if missing := -len(weights) % (4 * words):
+        weights = np.pad(weights, [(0, missing), (0, 0)])
+    halves, wide = weights.reshape(-1, words, 2, 2, weights.shape[-1]), np.result_type(weights, np.int16)
+    positive, total = (each.sum((1, 3), wide) for each in (np.maximum(halves, 0), halves))
+    return np.asarray(np.maximum(positive, positive - total).max((0, 1)))
 
 
 def _signed(weights: Array) -> Array:
@@ -207,5 +225,5 @@ def interleaved_pieces(format: BlockFormat) -> list[tuple[int, int]]:
 
 PACKINGS: dict[str, type[Packing]] = {
     kind.__name__: kind
-    for kind in (Panels, PairedPanels, BytePanels, ColumnSums, HasSevenBits, GroupsInside, WinogradPanels, Interleaved)
+    for kind in (Panels, PairedPanels, BytePanels, ColumnSums, SafeWords, GroupsInside, WinogradPanels, Interleaved)
 }

@@ -62,12 +62,12 @@ def write_bytes(plan: CpuPlan, found: Bytes) -> None:
         plan.notes.append(str(tile))
         panels = _panels(plan, whole, found.right, tile, multiplier.steps)
 
-        corrections, excess = [], None
+        corrections, excess, has_short_runs = [], None, None
         if not _is_zero(right_zero := _plus(found.right_zero, _shift(found.right, DType.i8))):
             row_sums = _sums(plan, whole, whole.row, call("sub", cast(whole.left, DType.i32), left_zero))
             corrections.append(call("mul", right_zero, row_sums))
         if isinstance(multiplier, small_bytes.SmallBytes):
-            is_needed = small_bytes.may_saturate(plan, found.right.quants)
+            is_needed, has_short_runs = small_bytes.judge(plan, found.right.quants, _channels(Contraction(kernel)))
             floor = small_bytes.floor_under(left_zero, is_needed)
             small, excess = small_bytes.split(plan, whole.kernel.operands[0], floor, is_needed)
             whole, left_zero = whole.with_operand(0, small), _combined("sub", left_zero, floor)
@@ -84,7 +84,8 @@ def write_bytes(plan: CpuPlan, found: Bytes) -> None:
         start = batch.index * (panels.size // batch.extent)
         product = Product(tile, whole.row, word, columns, left, panels, start, finish, prefetches_rows=True)
         fitting = (count for count in (4, 2, 1) if divides(count, tile.panels(columns)))
-        product = replace(product, multiplier=multiplier, excess=excess, panels_at_once=plan.knob("finished", fitting))
+        product = replace(product, multiplier=multiplier, excess=excess, has_short_runs=has_short_runs)
+        product = replace(product, panels_at_once=plan.knob("finished", fitting))
         write_jobs(plan, batch, product, widened(product))
 
 

@@ -2,7 +2,8 @@
 
 Nearly all of a layer's activations lie close to its zero point. So each is split in two: a part that is small enough,
 and an excess that is nearly always 0. A tile multiplies the first, and then the few words that have any excess.
-Weights of seven bits, as many quantisers write, cannot saturate it, and then nothing is an excess.
+Small weights, as many quantisers write, cannot saturate it, and then nothing is an excess. With yet smaller ones a
+run of steps adds up in 16 bits, which saves most of the multiplications that widen the sums.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,9 @@ from foldwise.compiler.codegen.terms import Term, bits_as, convert, differs, i64
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat, split_at_digits
 from foldwise.compiler.ir.sizes import hint
-from foldwise.compiler.kernels.expressions import Buffer, Expr, Literal, call, cast, load
+from foldwise.compiler.kernels.expressions import Buffer, Call, Expr, Literal, call, cast, load
 from foldwise.compiler.kernels.kernel import Operand
-from foldwise.compiler.kernels.packing import HasSevenBits
+from foldwise.compiler.kernels.packing import RUN_WORDS, SafeWords
 from foldwise.schedules.cpu.math import intrinsic, pick
 from foldwise.schedules.cpu.multipliers import Multiplier, Vectors
 from foldwise.schedules.cpu.plan import CpuPlan
@@ -37,6 +38,24 @@ class SmallBytes(Multiplier):
     def add(self, scope: VectorScope, totals: Vectors, rows: Vectors, columns: Term) -> Vectors:
         pairs = instruction("multiply_bytes", "int16", viewed(rows[0], "int8"), viewed(columns, "int8"))
         return [pinned(scope, totals[0] + instruction("multiply_halves", "int32", pairs, like(pairs, 1)))]
+
+
+class ShortRuns(Multiplier):
+    """Each word of a total is two sums of 16 bits."""
+
+    steps = 4
+
+    def add(self, scope: VectorScope, totals: Vectors, rows: Vectors, columns: Term) -> Vectors:
+        pairs = instruction("multiply_bytes", "int16", viewed(rows[0], "int8"), viewed(columns, "int8"))
+        return [pinned(scope, viewed(viewed(totals[0], "int16") + pairs, "int32"))]
+
+    @staticmethod
+    def widened(total: Term) -> Term:
+        halves = viewed(total, "int16")
+        return instruction("multiply_halves", "int32", halves, like(halves, 1))
+
+
+SHORT_RUNS = ShortRuns(DType.u8, DType.i8)
 
 
 class _SignedBytes(SmallBytes):
@@ -91,10 +110,13 @@ class Excess:
         return Steps(found, function.bind(count.get(), is_data=True))
 
 
-def may_saturate(plan: CpuPlan, weights: Operand) -> Expr:
+def judge(plan: CpuPlan, weights: Operand, channels: int) -> tuple[Expr, Expr | None]:
+    """Whether the weights may saturate a product, and whether they allow `SHORT_RUNS`, if any could."""
     if not weights.constant:
-        return Literal(DType.bool, True)
-    return call("not", load(plan.packed(weights.constant, HasSevenBits(), DType.bool, 1), Index()))
+        return Literal(DType.bool, True), None
+    words = load(plan.packed(weights.constant, SafeWords(channels), DType.u8, 1), Index())
+    has_none, has_runs = (Call(DType.bool, "eq", args=(words, Literal(DType.u8, n))) for n in (0, RUN_WORDS))
+    return has_none, has_runs if channels % (4 * RUN_WORDS) == 0 else None
 
 
 def floor_under(zero: Expr, is_needed: Expr) -> Expr:

@@ -12,18 +12,21 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from foldwise.compiler.codegen.terms import Term, i64, least, lift, literal, quotient, spread
+from foldwise.compiler.codegen.function import Variable
+from foldwise.compiler.codegen.terms import Term, differs, i64, least, lift, literal, quotient, spread
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat, split_at_digits
 from foldwise.compiler.ir.sizes import divides, hint, is_open, limits
 from foldwise.compiler.kernels.expressions import Buffer, Expr, Load, load
+from foldwise.compiler.kernels.packing import RUN_WORDS
 from foldwise.compiler.kernels.stores import Store
 from foldwise.schedules.cpu.machine import InstructionSet
 from foldwise.schedules.cpu.multipliers import FLOATS, Multiplier
 from foldwise.schedules.cpu.nests import emit_nest
 from foldwise.schedules.cpu.plan import Span
-from foldwise.schedules.cpu.small_bytes import Excess, Steps
+from foldwise.schedules.cpu.small_bytes import SHORT_RUNS, Excess, Steps
 from foldwise.schedules.cpu.vectors import VectorScope
+from foldwise.schedules.cpu.words import unknown
 
 LINE = 16
 """The floats in a cache line."""
@@ -34,6 +37,9 @@ _PAGE = 1024  # floats
 _CROWDING_COST = 1.025
 _STREAMED_BYTES = 2048
 OPEN_EXTENT = 960  # any tile fits it, and it is the same whatever the hints, and so is the packing
+
+_Totals = list[list[list[Variable]]]
+"""By band, vector and row of the band."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,8 @@ class Product:
 
     multiplier: Multiplier = FLOATS
     excess: Excess | None = None
+    has_short_runs: Expr | None = None
+    """Whether `SHORT_RUNS` may take the place of the multiplier."""
     panels_at_once: int = 1
     """For the epilogue, whose long chains of operations overlap only if they lie side by side. It divides the count."""
 
@@ -265,19 +273,29 @@ def _multiply(
     is_flat = ahead is not None and is_open(product.row.extent) and len(rows) < tile.height  # and may be the only one
     streams = product.streams or is_flat
     itemsize = product.right.dtype.itemsize
+    places = {
+        (y, x): tirx.Ramp(first_target + (y * target_stride + x * tile.lanes), i64(1), tile.lanes)
+        for y, x in itertools.product(range(len(rows)), range(tile.vectors))
+    }
 
     def words(buffer: Buffer, start: Term, count: int) -> Term:
         elements = count * multiplier.steps
         stored = function.read(buffer, tirx.Ramp(start, i64(1), elements) if elements > 1 else start)
         return function.bind(spread(multiplier.as_words(scope, stored, buffer.dtype), tile.lanes))
 
-    def step(scope: VectorScope) -> None:
+    def new_totals() -> _Totals:
+        zeros = spread(literal(0, multiplier.sums), tile.lanes)
+        return [
+            [[function.variable(zeros) for _ in range(multiplier.band)] for _ in range(tile.vectors)] for _ in bands
+        ]
+
+    def step(scope: VectorScope, multiplier: Multiplier, totals: _Totals) -> None:
         offset, panel_row = function.bind(scope.index(along_depth)), right + scope.index(depth) * product.panel_row
         for line in range(0, product.panel_row * streams, 4 * LINE // itemsize):
             scope.prefetch(product.right, panel_row + (_STREAMED_BYTES // itemsize + line), level=1)
-        add(multiplier, left.buffer, offset, panel_row)
+        add(multiplier, totals, left.buffer, offset, panel_row)
 
-    def add(multiplier: Multiplier, source: Buffer, offset: Term, panel_row: Term) -> None:
+    def add(multiplier: Multiplier, totals: _Totals, source: Buffer, offset: Term, panel_row: Term) -> None:
         starts = range(0, product.panel_row, tile.lanes * multiplier.steps)
         vectors = [words(product.right, panel_row + start, tile.lanes) for start in starts]
         for band, of_band in zip(bands, totals, strict=True):
@@ -287,33 +305,53 @@ def _multiply(
                 for cell, total in zip(cells, added, strict=True):
                     cell.set(total)
 
-    # Inline, an epilogue's constants would push the totals out of the registers.
-    with function.outlined("tile"):
-        zeros = spread(literal(0, multiplier.sums), tile.lanes)
-        totals = [
-            [[function.variable(zeros) for _ in range(multiplier.band)] for _ in range(tile.vectors)] for _ in bands
-        ]
+    def some_steps(run: VectorScope, first: Term, count: int, multiplier: Multiplier, totals: _Totals) -> None:
+        if ahead and not streams:
+            run.prefetch(product.right, ahead.start + run.at(inner, first).index(depth) * ahead.step)
+        for n in range(count):
+            step(run.at(inner, first + n), multiplier, totals)
+
+    def in_short_runs() -> None:
+        """The registers have the short sums, and the totals stay in memory."""
+        for place in places.values():
+            function.write(target.buffer, place, literal(0, DType.i32))
+        with scope.over(*outer) as run, function.loop(inner.extent // RUN_WORDS, "k") as counter:
+            some_steps(run, counter * RUN_WORDS, RUN_WORDS, SHORT_RUNS, short := new_totals())
+            start = unknown(scope, first_target)
+            for y, x in places:
+                place = tirx.Ramp(start + (y * target_stride + x * tile.lanes), i64(1), tile.lanes)
+                total = function.read(target.buffer, place) + SHORT_RUNS.widened(short[y][x][0].get())
+                function.write(target.buffer, place, total)
+
+    def step_by_step() -> None:
+        totals = new_totals()
         with scope.over(*outer) as run:
             with function.loop(rounds, "k") as counter:
-                if ahead and not streams:
-                    done = run.at(inner, counter * unrolling).index(depth)
-                    run.prefetch(product.right, ahead.start + done * ahead.step)
-                for n in range(unrolling):
-                    step(run.at(inner, counter * unrolling + n))
+                some_steps(run, counter * unrolling, unrolling, multiplier, totals)
             if is_open(rest):
                 with function.span(rounds * unrolling, inner.extent, "k") as counter:
-                    step(run.at(inner, counter))
+                    step(run.at(inner, counter), multiplier, totals)
             else:
                 for n in range(rest):
-                    step(run.at(inner, rounds * unrolling + n))
+                    step(run.at(inner, rounds * unrolling + n), multiplier, totals)
         if product.excess and further:
             for number in further.each(function):
                 offset = function.bind(scope.at(product.depth, number).index(product.along_depth))
-                add(product.excess.multiplier, product.excess.buffer, offset, right + number * product.panel_row)
-        for y, x in itertools.product(range(len(rows)), range(tile.vectors)):
-            lanes = tirx.Ramp(first_target + (y * target_stride + x * tile.lanes), i64(1), tile.lanes)
+                panel_row = right + number * product.panel_row
+                add(product.excess.multiplier, totals, product.excess.buffer, offset, panel_row)
+        for (y, x), place in places.items():
             in_rows = multiplier.in_rows([cell.get() for cell in totals[y // multiplier.band][x]])
-            function.write(target.buffer, lanes, in_rows[y % multiplier.band])
+            function.write(target.buffer, place, in_rows[y % multiplier.band])
+
+    # Inline, an epilogue's constants would push the totals out of the registers.
+    if product.has_short_runs and divides(RUN_WORDS, inner.extent):
+        with function.when(differs(scope.nested().value(product.has_short_runs), 0)), function.outlined("tile"):
+            in_short_runs()
+        with function.otherwise(), function.outlined("tile"):
+            step_by_step()
+    else:
+        with function.outlined("tile"):
+            step_by_step()
 
 
 def column_cases(
