@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from foldwise.compiler.ir import Graph
@@ -20,6 +20,7 @@ from foldwise.compiler.passes.fuse_attention import fuse_attention
 from foldwise.compiler.passes.fuse_im2col import fuse_im2col
 from foldwise.compiler.passes.loops import in_bodies_too
 from foldwise.compiler.passes.simplify import simplify
+from foldwise.compiler.strategy import Strategy
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Toolchain:
     adapt: Callable[[Graph], Graph] = lambda graph: graph
     compile: Callable[[Program], Sequence[CompiledKernel]] | None = None
     shares_weights: bool = False
+    strategy: Strategy = field(default_factory=Strategy)
 
 
 Stage = Callable[[Snapshot, Toolchain], Snapshot]
@@ -58,9 +60,12 @@ class Pass:
 
     run: Callable[..., Graph]
     heeds_exact: bool = False
+    is_wanted: Callable[[Strategy], bool] = lambda strategy: True
 
     @collector_paused()
     def __call__(self, before: Snapshot, tools: Toolchain) -> Snapshot:
+        if not self.is_wanted(tools.strategy):
+            return before
         graph = in_bodies_too(partial(self.run, exact=tools.exact) if self.heeds_exact else self.run, before.graph)
         if before.is_folded and graph is not before.graph:
             graph = in_bodies_too(fold_dims, graph)
@@ -69,11 +74,11 @@ class Pass:
 
 
 def _form_kernels(before: Snapshot, tools: Toolchain) -> Snapshot:
-    return replace(before, program=form_kernels(before.graph))
+    return replace(before, program=form_kernels(before.graph, cheap_epilogues=tools.strategy.epilogues == "cheap"))
 
 
 def _choose_layouts(before: Snapshot, tools: Toolchain) -> Snapshot:
-    program = update_in_place(choose_layouts(before.formed))
+    program = update_in_place(choose_layouts(before.formed) if tools.strategy.layouts == "inherited" else before.formed)
     return replace(before, program=tie_weights(program) if tools.shares_weights else program)
 
 
@@ -86,7 +91,7 @@ STAGES: dict[str, Stage] = {
     "simplify": Pass(simplify),
     "fold-dims": Pass(fold_dims),
     "fuse-im2col": Pass(fuse_im2col, heeds_exact=True),
-    "fuse-attention": Pass(fuse_attention, heeds_exact=True),
+    "fuse-attention": Pass(fuse_attention, heeds_exact=True, is_wanted=lambda strategy: strategy.attention == "fused"),
     "form-kernels": _form_kernels,
     "choose-layouts": _choose_layouts,
     "plan-memory": _schedule,

@@ -1,9 +1,8 @@
 """The functions that `import foldwise` gives."""
 
 import os
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from foldwise.compiler import forks, text
@@ -16,13 +15,14 @@ from foldwise.driver import dumping
 from foldwise.driver.models import load_model, model_of
 from foldwise.driver.recalling import compile_onnx
 from foldwise.exporting import FILES, WEIGHT_TYPES
-from foldwise.options.checks import check_choice, check_dims, check_flag, check_text
-from foldwise.options.sources import Source, is_onnx, resolve, resolve_graph, resolve_routine
+from foldwise.options.checks import check_choice, check_dims, check_flag, check_positive, check_text
+from foldwise.options.sources import Source, artifact_path, is_onnx, resolve, resolve_graph, resolve_routine
 from foldwise.options.targets import backend_for, records_at
 from foldwise.schedules.backend import Backend
 from foldwise.schedules.tuning.records import RecordsPath
 
 if TYPE_CHECKING:
+    from foldwise.driver.tuning.samples import Sample
     from foldwise.schedules.tuning.report import TuningReport
 
 
@@ -82,6 +82,9 @@ def tune(
     target: str = "cpu",
     *,
     budget: float = 60.0,
+    samples: "Sequence[Sample]" = (),
+    max_error: float | None = None,
+    output: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     precision: str = "f32",
     dims: Dims | None = None,
@@ -92,12 +95,24 @@ def tune(
 ) -> "TuningReport":
     """Spend `budget` seconds searching for faster knobs, and add what is found to `records`, which `compile` reads.
 
+    `samples` are calls to measure on: each a dict of inputs, or a `.npz` file. With `max_error`, an NMSE, it also
+    narrows the arithmetic of layers. That goes only into `output`, the `.fw` file to which the tuned model is written.
     With `tracker="HOST:PORT"`, its servers that have this `key`, or the servers' default one, do the measuring. By
     default `progress` is shown only on a terminal. The rest is as for `compile`.
     """
     start = time.monotonic()
-    if isinstance(budget, bool) or not (isinstance(budget, int | float) and 0 < budget <= sys.float_info.max):
-        raise ArgumentError(f"budget must be a positive number of seconds, but found {budget!r:.80}")
+    check_positive("budget", budget, "number of seconds")
+    if not isinstance(samples, list | tuple) or not all(isinstance(x, Mapping | str | os.PathLike) for x in samples):
+        raise ArgumentError(f"samples must be a list of dicts of inputs or of .npz files, but found {samples!r:.80}")
+    path = None if output is None else artifact_path(output)
+    if max_error is not None:
+        check_positive("max_error", max_error, "NMSE")
+        if len(samples) < 2:
+            raise ArgumentError(
+                f"an error budget needs 2 or more samples, to fit to and to check on, but found {len(samples)}"
+            )
+        if path is None:
+            raise ArgumentError("narrowed layers go only into a file, so an error budget needs output= or -o NAME.fw")
     check_flag("progress", progress)
     if key is not None:
         check_text("key", key)
@@ -111,7 +126,9 @@ def tune(
     with tuning.start_lab(tracker, key) as lab:  # first, so that its workers start while the model compiles
         with forks.delayed():
             graph = resolve_graph(source, dims, "tuning")
-        return tuning.tune_graph(graph, backend, lab, log, tuning.Budget(start, budget), progress)
+        return tuning.tune_graph(
+            graph, backend, lab, log, tuning.Budget(start, budget), progress, samples, max_error, path
+        )
 
 
 def dump(

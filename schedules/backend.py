@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
 from foldwise.compiler.artifacts import Settings
@@ -15,6 +15,7 @@ from foldwise.compiler.passes.loops import unroll
 from foldwise.compiler.passes.top_k import sort_for_top_k
 from foldwise.compiler.runtime.executor import Executor
 from foldwise.compiler.runtime.threads import MOST_THREADS
+from foldwise.compiler.strategy import KEY_PREFIX, Strategy, model_key
 
 Listing = Literal["tir", "source", "asm"]
 
@@ -31,7 +32,7 @@ class Backend(ABC):
     most_threads: int = MOST_THREADS
     """Code that was compiled for more is run by this many."""
     choices: Mapping[str, Knobs] = {}
-    """The knobs that tuning chose, by `kernel_key`."""
+    """The knobs that tuning chose, by `kernel_key` or `model_key`."""
 
     @property
     def settings(self) -> Settings:
@@ -47,6 +48,15 @@ class Backend(ABC):
     def shares_weights(self) -> bool:
         """Whether several programs hold one copy of each weight between them."""
         return False
+
+    @property
+    def arithmetics(self) -> Sequence[str]:
+        """Those of `narrowing.arithmetics` that may be faster here than f32, the likeliest first."""
+        return "int8", "f16 weights", "q8_0", "q4_0"
+
+    def strategy_for(self, graph: Graph) -> Strategy:
+        is_any_chosen = any(key.startswith(KEY_PREFIX) for key in self.choices)
+        return Strategy.of(self.choices.get(model_key(graph), {})) if is_any_chosen else Strategy()
 
     def with_choices(self, choices: Mapping[str, Knobs]) -> Self:
         tuned = copy.copy(self)

@@ -36,7 +36,7 @@ _LONGEST_FUSED_ROW = 16384  # a row is read once for each of its reductions, so 
 
 
 @collector_paused()
-def form_kernels(graph: Graph) -> Program:
+def form_kernels(graph: Graph, *, cheap_epilogues: bool = False) -> Program:
     """`graph` has been simplified, and its matmuls are `[B, M, K] x [B, K, N]`."""
     claimed: dict[Node, None] = {}
 
@@ -53,7 +53,7 @@ def form_kernels(graph: Graph) -> Program:
     findings = stored_whole(concat_as_tree([furthest for _, furthest in checks], 0)) if checks else None
     roots = {str(number): node for number, node in enumerate(claimed)}
     early = set(reachable([findings])) if findings and updates else set()
-    steps = _form(Graph(roots, signature=graph.signature), early) if roots else []
+    steps = _form(Graph(roots, signature=graph.signature), early, cheap_epilogues) if roots else []
     return Program(graph, steps, outputs, updates, [check for check, _ in checks], findings)
 
 
@@ -67,9 +67,10 @@ def _buffer_of(node: Node) -> Node | None:
     return base if is_itself and (base.operands or isinstance(base.op, Input | State)) else None
 
 
-def _form(graph: Graph, early: Collection[Node] = ()) -> list[Step]:
+def _form(graph: Graph, early: Collection[Node] = (), cheap_epilogues: bool = False) -> list[Step]:
     """The steps that store the graph's outputs. Those that store the `early` nodes come first."""
-    runs = [[part.finish() if isinstance(part, Draft) else part for part in run] for run in _Former(graph).run()[::-1]]
+    drafts = _Former(graph, cheap_epilogues).run()[::-1]
+    runs = [[part.finish() if isinstance(part, Draft) else part for part in run] for run in drafts]
     runs.sort(key=lambda steps: not any(step.root in early for step in steps))
     return [step for steps in runs for step in steps]
 
@@ -79,9 +80,15 @@ def _is_counted(node: Node) -> bool:
     return isinstance(node.op, Iota | Size) and not is_weight(node)
 
 
+def _is_costly(node: Node) -> bool:
+    return isinstance(node.op, ops.Map) and ops.FUNCTIONS[node.op.function].is_costly
+
+
 class _Former:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, cheap_epilogues: bool) -> None:
         self.graph = graph
+        self.barred = {node for node in graph if cheap_epilogues and _is_costly(node)}
+        """From any further epilogue."""
         self.stored = set(graph.results)
         self.uses: defaultdict[Node, list[Use]] = defaultdict(list)
         self.epilogues: dict[Node, Epilogue] = {}  # by each of their nodes
@@ -98,8 +105,9 @@ class _Former:
         for node in reversed(users):
             if isinstance(node.op, ANCHORS):
                 has_epilogue = isinstance(node.op, CONTRACTIONS)
-                epilogue = longest_epilogue(node, users, self.stored, self.epilogues) if has_epilogue else bare(node)
+                epilogue = longest_epilogue(node, users, self.stored, self.barred) if has_epilogue else bare(node)
                 self.epilogues.update(dict.fromkeys(epilogue.nodes, epilogue))
+                self.barred.update(epilogue.nodes)
         for node in users:
             follows = isinstance(node.op, ops.Elementwise | ops.Shuffle) and self.after_reduction & set(node.operands)
             if follows or isinstance(node.op, _REDUCTIONS):
@@ -150,7 +158,7 @@ class _Former:
             return count == 1
         if len({use.draft for use in uses}) > 1 or len({(use.reference, use.context.branch) for use in uses}) > count:
             return count <= _MOST_RECOMPUTATIONS and self._is_as_cheap_as_a_load(node)
-        if isinstance(node.op, ops.Map) and ops.FUNCTIONS[node.op.function].is_costly:
+        if _is_costly(node):
             return count <= 2
         return count <= _MOST_RECOMPUTATIONS
 
@@ -179,7 +187,7 @@ class _Former:
 
     def _is_as_cheap_as_a_load(self, node: Node) -> bool:
         """One cheap op on one tensor that is stored anyway, such as a norm's `x - mean`."""
-        if not isinstance(node.op, ops.Map) or ops.FUNCTIONS[node.op.function].is_costly:
+        if not isinstance(node.op, ops.Map) or _is_costly(node):
             return False
         large = {base for base in map(base_of, node.operands) if hint(base.size) * 4 > hint(node.size)}
         is_stored = all(not base.operands or base in self.epilogues or base in self.stored for base in large)

@@ -4,10 +4,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from foldwise.cli import options as shared
-from foldwise.compiler.errors import ArgumentError
 from foldwise.compiler.ir.script import parts_of
 from foldwise.driver.models import artifact_of
-from foldwise.options.sources import is_artifact, resolve_routine
+from foldwise.options.sources import artifact_path, resolve_routine
 from foldwise.options.targets import backend_for
 
 
@@ -17,10 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    if not is_artifact(options.output):
-        raise ArgumentError("the output's name must end in .fw", location=str(options.output))
+    path = artifact_path(options.output)
     backend = backend_for(**shared.target_options(options))
     routine = resolve_routine(shared.source_of(options), options.dim)
     starts = {name: start.read() for graph in parts_of(routine) for name, start in graph.starts.items()}
-    artifact_of(routine, backend).save(options.output, starts)
-    print(f"{options.output}: {options.output.stat().st_size / 2**20:.1f} MiB for {backend or options.target}")
+    artifact_of(routine, backend).save(path, starts)
+    print(f"{options.output}: {path.stat().st_size / 2**20:.1f} MiB for {backend or options.target}")

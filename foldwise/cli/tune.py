@@ -1,4 +1,4 @@
-"""Search for the fastest knobs of a model's kernels, and record them for later compiles."""
+"""Search for a faster way to compile a model: for all later compiles, or within an error for one file."""
 
 import sys
 import time
@@ -14,6 +14,19 @@ from foldwise.schedules.tuning.report import figure_for
 def add_arguments(parser: ArgumentParser) -> None:
     shared.add_source(parser)
     parser.add_argument("--budget", type=float, default=60.0, metavar="SECONDS", help="for the whole run. Default: 60")
+    parser.add_argument(
+        "--samples",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE.npz",
+        help="one call's inputs each",
+    )
+    parser.add_argument(
+        "--max-error", type=float, metavar="NMSE", help="narrow layers for as long as outputs keep to it"
+    )
+    parser.add_argument("--output", "-o", type=Path, metavar="FILE.fw", help="write the tuned model")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="best time against elapsed time: .png, .svg or .pdf")
     parser.add_argument("--tracker", metavar="HOST:PORT", help="measure on the servers of this tracker")
     parser.add_argument("--key", default=DEFAULT_KEY, help="which of its servers")
@@ -27,11 +40,9 @@ def main(options: Namespace) -> None:
     source = shared.source_of(options)
     # Building the graph counts too, but cannot make a sound budget into one that is refused.
     budget = max(options.budget - (time.monotonic() - start), min(options.budget, 1e-3))
-    remote = {"tracker": options.tracker, "key": options.key}
+    given = {name: getattr(options, name) for name in ("samples", "max_error", "output", "tracker", "key")}
     try:
-        report = api.tune(
-            source, budget=budget, progress=not options.quiet, **remote, **shared.compile_options(options)
-        )
+        report = api.tune(source, budget=budget, progress=not options.quiet, **given, **shared.compile_options(options))
     except KeyboardInterrupt:
         print("Finished trials are recorded, and the same command resumes.", file=sys.stderr)
         raise

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from foldwise.compiler.ir import Graph
@@ -20,18 +21,18 @@ T = TypeVar("T")
 _SECONDS_BEFORE_PROGRESS = 1.0
 
 
-def toolchain_of(backend: Backend) -> Toolchain:
-    exact = backend.precision == "exact"
-    return Toolchain(exact, backend.adapt, lambda program: compile_steps(program, backend), backend.shares_weights)
+def toolchain_of(backend: Backend, graph: Graph) -> Toolchain:
+    exact, compile = backend.precision == "exact", partial(compile_steps, backend=backend)
+    return Toolchain(exact, backend.adapt, compile, backend.shares_weights, backend.strategy_for(graph))
 
 
 def plan_program(graph: Graph, backend: Backend) -> Program:
     """The kernels, before any code is generated."""
-    return after("choose-layouts", graph, toolchain_of(backend)).formed
+    return after("choose-layouts", graph, toolchain_of(backend, graph)).formed
 
 
 def build(graph: Graph, backend: Backend, store: WeightStore | None = None) -> Executable:
-    last = after("plan-memory", graph, toolchain_of(backend))
+    last = after("plan-memory", graph, toolchain_of(backend, graph))
     return backend.complete(link(last.formed, last.compiled or (), store))
 
 

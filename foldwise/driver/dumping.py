@@ -32,7 +32,7 @@ def check_alone(after: str, alone: bool) -> None:
 
 def snapshots(graph: Graph, backend: Backend, after: str = "all", alone: bool = False) -> Iterator[Snapshot]:
     """Up to the stage `after`. With `alone`, that is the only one that runs."""
-    for snapshot in stages.walk(graph, toolchain_of(backend), [after] if alone else STAGES):
+    for snapshot in stages.walk(graph, toolchain_of(backend, graph), [after] if alone else STAGES):
         yield snapshot
         if snapshot.stage == after:
             return

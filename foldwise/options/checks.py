@@ -1,7 +1,10 @@
 """Checks of the options that the public functions take."""
 
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
+
+import numpy as np
 
 from foldwise.compiler.errors import ArgumentError
 
@@ -14,6 +17,13 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 def check_count(name: str, value: object, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
         raise ArgumentError(f"{name} must be a whole number from 1 to {most}, but found {value!r:.80}")
+
+
+def check_positive(name: str, value: object, kind: str) -> None:
+    if isinstance(value, bool) or not (
+        isinstance(value, int | float | np.floating) and 0 < value <= sys.float_info.max
+    ):
+        raise ArgumentError(f"{name} must be a positive {kind}, but found {value!r:.80}")
 
 
 def check_dims(dims: object) -> None:

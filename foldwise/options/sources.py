@@ -37,6 +37,17 @@ def is_artifact(source: Source) -> bool:
     return _has_suffix(source, ".fw")
 
 
+def artifact_path(output: str | os.PathLike[str]) -> Path:
+    """Of a file that is yet to be written. A mistake is better found before the work than after it."""
+    path = as_path("output", output)
+    if not is_artifact(path):
+        raise ArgumentError("the output's name must end in .fw", location=str(path))
+    if os.path.isdir(path) or not os.access(path.parent, os.W_OK):
+        reason = "it is a folder" if os.path.isdir(path) else "its folder is missing, or cannot be written to"
+        raise ArgumentError(f"cannot write the file: {reason}", location=str(path))
+    return path
+
+
 def is_onnx(source: Source) -> bool:
     return _has_suffix(source, ".onnx")
 

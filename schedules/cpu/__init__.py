@@ -1,6 +1,7 @@
 """The CPU target. `rules.py` lists its schedules."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -33,6 +34,12 @@ class CpuBackend(Backend):
     @property
     def shares_weights(self) -> bool:
         return self.machine.shares_weights
+
+    @property
+    def arithmetics(self) -> Sequence[str]:
+        isa = self.machine.isa
+        of_bytes = ("int8, 6-bit weights", "int8, 7-bit weights") if isa.is_x86 and not isa.has_byte_dots else ("int8",)
+        return *of_bytes, *["bf16"] * isa.has_bf16_dots, "q8_0", "q4_0", "f16 weights"
 
     def sharing_weights(self) -> Self:
         sharing = copy.copy(self)

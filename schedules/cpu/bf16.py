@@ -1,4 +1,4 @@
-"""`precision="bf16"`: the register tile takes two steps of the depth with each instruction, and sums in f32."""
+"""Operands that are bf16, or may be rounded to it: the tile takes two steps with each instruction, and sums in f32."""
 
 from dataclasses import replace
 
@@ -16,7 +16,8 @@ from foldwise.schedules.cpu.tiles import Product, tiles_for
 
 def against_pairs(plan: CpuPlan) -> str | None:
     """A pair of steps must be a pair of neighbouring channels."""
-    if plan.machine.precision != "bf16":
+    is_rounded = all(each.value.dtype is DType.bf16 for each in plan.kernel.operands)
+    if plan.machine.precision != "bf16" and not (is_rounded and plan.machine.precision != "exact"):
         return 'precision is not "bf16"'
     if not plan.isa.has_bf16_dots:
         return "the processor has no bf16 products"

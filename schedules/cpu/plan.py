@@ -81,7 +81,10 @@ class CpuPlan(Plan):
                 self._margins.pop()
 
     def workers_for(self, cycles: float) -> int:
-        return max(min(self.machine.threads, int(cycles / _LEAST_CYCLES_PER_WORKER)), 1)
+        threads = self.machine.threads
+        if (useful := min(threads, int(cycles / _LEAST_CYCLES_PER_WORKER))) <= 1:
+            return 1
+        return min(useful, self.knob("threads", [threads >> halvings for halvings in range(threads.bit_length())]))
 
     @contextmanager
     def phase(self, workers: int) -> Iterator[tuple[VectorScope, Team]]:

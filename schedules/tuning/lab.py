@@ -76,13 +76,14 @@ class Crew:
 class Lab:
     """The two teams never work at once, so that compiling does not disturb a measurement."""
 
-    def __init__(self, builders: Sequence[Runner], stations: Sequence[Runner]) -> None:
+    def __init__(self, builders: Sequence[Runner], stations: Sequence[Runner], is_remote: bool = False) -> None:
         self.builders, self.stations = Crew(builders), Crew(stations)
+        self.is_remote = is_remote
 
     @classmethod
-    def start(cls, find_stations: Callable[[], Sequence[Runner]] = lambda: [Worker()]) -> Self:
-        stations = find_stations()
-        return cls([Worker() for _ in usable_cores()[:_MOST_BUILDERS]], stations)
+    def start(cls, find_stations: Callable[[], Sequence[Runner]] | None = None) -> Self:
+        stations = find_stations() if find_stations else [Worker()]
+        return cls([Worker() for _ in usable_cores()[:_MOST_BUILDERS]], stations, find_stations is not None)
 
     @property
     def batch_size(self) -> int:

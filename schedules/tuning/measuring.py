@@ -1,7 +1,7 @@
 """The jobs that a station runs. Their results are plain JSON values, since they may cross a network."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -11,19 +11,20 @@ import numpy as np
 from foldwise.compiler import ops
 from foldwise.compiler.errors import Error
 from foldwise.compiler.ir import Array, DType, Graph, Owned, Shape
-from foldwise.compiler.ir.sizes import hint
+from foldwise.compiler.ir.sizes import Symbol, substitute
 from foldwise.compiler.kernels import Kernel, Program, Step
 from foldwise.compiler.kernels.compiled import CompiledKernel
 from foldwise.compiler.kernels.executable import Executable, link
 from foldwise.compiler.kernels.expressions import Buffer
 from foldwise.compiler.kernels.memory import allocate
 from foldwise.compiler.kernels.weights import WeightStore
-from foldwise.compiler.runtime.arguments import sample_inputs, usual_sizes
 from foldwise.compiler.runtime.executor import Executor
 from foldwise.compiler.stages import lower, optimise
 from foldwise.schedules.backend import Backend
 
 T = TypeVar("T")
+Call = Mapping[str, Array]
+"""All its inputs, as the model takes them."""
 
 _SWEEP_ROW = 2**18
 _MOST_SWEPT_BYTES = 96 * 2**20  # enough to empty a last-level cache
@@ -41,6 +42,8 @@ class Subject:
     symbol: str
     other_weight_bytes: int
     """What the model reads between one run of this kernel and the next."""
+    sizes: tuple[tuple[Symbol, int], ...]
+    """At which it is measured."""
     backend: Backend = field(compare=False)
     kernel: Kernel = field(compare=False)
     shapes: dict[Buffer, Shape] = field(compare=False)
@@ -65,20 +68,22 @@ def compare_kernels(subject: Subject, candidates: Sequence[CompiledKernel], seco
 
 
 def profile_models(
-    backend: Backend, executables: Sequence[Executable], seconds: float, rounds: int
+    backend: Backend, executables: Sequence[Executable], seconds: float, rounds: int, calls: Sequence[Call]
 ) -> list[list[float]]:
-    """The seconds of each kernel of each executable, in whole runs that are interleaved."""
-    timers = []
-    for executable in executables:
-        executor = _at_usual_sizes(backend.load(executable))
-        inputs = list(sample_inputs(executable.signature).values())
-        states = [executor.new_state(each) for each in executor.signature.states.values()]
-        timers.append(partial(executor.time_kernels, inputs, states))
+    """The seconds of each kernel of each executable, as a mean over the calls, in whole runs that are interleaved."""
+
+    def time_calls(runs: Sequence[tuple[Executor, list[Array], list[Array]]]) -> Array:
+        return np.asarray(np.mean([executor.time_kernels(*arrays) for executor, *arrays in runs], 0))
+
+    loaded = map(backend.load, executables)
+    timers = [partial(time_calls, [fitted(executor, call) for call in calls]) for executor in loaded]
     return [_typical(samples).tolist() for samples in _interleave(timers, seconds, rounds)]
 
 
-def _at_usual_sizes(executor: Executor) -> Executor:
-    return executor.at(usual_sizes(executor.signature)) if executor.signature.symbols else executor
+def fitted(executor: Executor, call: Call) -> tuple[Executor, list[Array], list[Array]]:
+    """It at the sizes of a call, with the inputs and new states."""
+    executor = executor.at(executor.signature.sizes_of(call)) if executor.signature.symbols else executor
+    return executor, executor.accept_all(call), list(map(executor.new_state, executor.signature.states.values()))
 
 
 def _interleave(
@@ -99,29 +104,31 @@ def _interleave(
     return samples
 
 
-def _typical(samples: Sequence[float] | Sequence[Sequence[float]]) -> Array:
+def _typical(samples: Sequence[float] | Sequence[Array]) -> Array:
     """The lower quartile: disturbances only add time, but the very least time is itself a fluke."""
     return np.maximum(np.quantile(samples, 0.25, axis=0, method="lower"), 1e-9)
 
 
 class _Rig:
-    """Runs a kernel on seeded values and at its usual sizes, as a model of one step whose result is its state."""
+    """Runs a kernel on seeded values, as a model of one step whose result is its state."""
 
     def __init__(self, subject: Subject) -> None:
         kernel, self.subject = subject.kernel, subject
-        generator = np.random.default_rng(0)
+        generator, at = np.random.default_rng(0), partial(substitute, values=dict(subject.sizes))
         # Weights are scaled as in a trained model, so that no activation saturates and hides an error.
-        scale = max(hint(kernel.flops) / (2 * hint(kernel.loop.extent)), 1) ** -0.5
+        scale = max(at(kernel.flops) / (2 * at(kernel.loop.extent)), 1) ** -0.5
         self._inputs, arguments = [], {}
         for buffer, sizes in subject.shapes.items():
-            shape = tuple(map(hint, sizes))
-            values = _seeded(generator, buffer, scale if buffer.is_constant else 1).reshape(shape)
+            shape = tuple(map(at, sizes))
+            values = _seeded(generator, buffer.dtype, at(buffer.size), scale if buffer.is_constant else 1).reshape(
+                shape
+            )
             if buffer.is_constant:
                 arguments[buffer] = ops.constant(Owned(values))
             else:
                 arguments[buffer] = ops.input(buffer.name, shape, buffer.dtype)
                 self._inputs.append(values)
-        result = ops.state("result", (hint(kernel.result.size),), kernel.result.dtype)
+        result = ops.state("result", (at(kernel.result.size),), kernel.result.dtype)
         inputs = [node for buffer, node in arguments.items() if not buffer.is_constant]
         if kernel.symbols:  # a model's open sizes are those of its inputs
             inputs.append(ops.input("sizes", (0, *(symbol.size for symbol in kernel.symbols))))
@@ -130,7 +137,7 @@ class _Rig:
         self._program = Program(graph, [Step(kernel, result, (result,), arguments)], {}, {})
 
         self._sweep = _sweeper(subject.backend, min(subject.other_weight_bytes, _MOST_SWEPT_BYTES))
-        self._stale = _seeded(generator, kernel.result, 1)
+        self._stale = _seeded(generator, result.dtype, result.size, 1)
         self._result = _aligned_copy(self._stale)
         self._store = WeightStore()
         self.default = self.load(subject.default)
@@ -138,7 +145,8 @@ class _Rig:
 
     def load(self, compiled: CompiledKernel) -> Executor:
         backend = self.subject.backend
-        return _at_usual_sizes(backend.load(backend.complete(link(self._program, [compiled], self._store))))
+        executor = backend.load(backend.complete(link(self._program, [compiled], self._store)))
+        return executor.at(dict(self.subject.sizes)) if self.subject.sizes else executor
 
     def is_right(self, executor: Executor) -> bool:
         """No element may be further from the default's than a small part of the largest."""
@@ -192,15 +200,15 @@ def _sweeper(backend: Backend, size: int) -> Callable[[], object] | None:
     return _sweepers[key]
 
 
-def _seeded(generator: np.random.Generator, buffer: Buffer, scale: float) -> Array:
+def _seeded(generator: np.random.Generator, dtype: DType, size: int, scale: float) -> Array:
     """Bytes stay below 60, so that the scales in quantised blocks read as small finite numbers."""
-    count = min(hint(buffer.size), _PERIOD)
+    count = min(size, _PERIOD)
     period: Array
-    if buffer.dtype.is_float:
+    if dtype.is_float:
         period = generator.normal(0, scale, count)
     else:
-        period = generator.integers(0, 2 if buffer.dtype is DType.bool else 60, count)
-    return _aligned_copy(np.resize(period.astype(buffer.dtype.numpy), hint(buffer.size)))
+        period = generator.integers(0, 2 if dtype is DType.bool else 60, count)
+    return _aligned_copy(np.resize(period.astype(dtype.numpy), size))
 
 
 def _aligned_copy(array: Array) -> Array:

@@ -32,6 +32,29 @@ class TunedKernel:
 
 
 @dataclass(frozen=True)
+class TunedLayer:
+    """A product by weights. Its seconds include the rounding of its input."""
+
+    location: str
+    name: str
+    arithmetic: str
+    before: float
+    after: float
+    share: float
+    """Of the model's error, by estimate."""
+
+
+@dataclass(frozen=True)
+class ChosenArithmetic:
+    layers: Sequence[TunedLayer]
+    speed_up: float
+    max_error: float
+    fitted_errors: Sequence[float]
+    checked_errors: Sequence[float]
+    """The NMSE of each sample's worst output: of those that it was fitted to, and of the others."""
+
+
+@dataclass(frozen=True)
 class TuningReport:
     """`print` shows it as a table."""
 
@@ -50,6 +73,10 @@ class TuningReport:
     records: Path
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The values at which the model's open sizes were measured."""
+    choices: Mapping[str, str] = field(default_factory=dict)
+    """Those that span kernels, and that this run changed."""
+    arithmetic: ChosenArithmetic | None = None
+    """If an error was allowed."""
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the best time against the time elapsed, as a `.png`, `.svg` or `.pdf` file."""
@@ -69,10 +96,20 @@ class TuningReport:
 
         console = Console(width=200, color_system=None, markup=False, emoji=False)
         with console.capture() as capture:
+            if self.arithmetic:
+                console.print(_layer_table(self.arithmetic))
             console.print(self._table())
         lines = [line.rstrip() for line in capture.get().splitlines() if line.strip()]
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
         trials = f"{sum(self.outcomes.values())} trials{outcomes and f' ({outcomes})'} in {self.elapsed:.1f} s"
+        if self.choices:
+            lines.append(f"Across kernels: {', '.join(f'{name}={option}' for name, option in self.choices.items())}.")
+        if chosen := self.arithmetic:
+            fitted, checked = (f"{max(x):.2g} on the {len(x)}" for x in (chosen.fitted_errors, chosen.checked_errors))
+            lines.append(
+                f"NMSE: at most {fitted} sample(s) that it was fitted to, and {checked} held back. "
+                f"{chosen.max_error:g} is allowed."
+            )
         if self.sizes:
             listed = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
             lines.append(f"Open sizes were measured at {listed}.")
@@ -93,6 +130,19 @@ class TuningReport:
         return table
 
 
+def _layer_table(chosen: ChosenArithmetic) -> Table:
+    from rich import box
+    from rich.table import Column, Table
+
+    numbers = (
+        Column(title, justify="right") for title in ("before, ms", "after, ms", "speed-up", "share of the error")
+    )
+    table = Table("layer", "weights", "arithmetic", *numbers, box=box.SIMPLE_HEAD)
+    for layer in chosen.layers:
+        table.add_row(layer.location, layer.name, layer.arithmetic, *_times(layer), f"{layer.share:.1%}")
+    return table
+
+
 def figure_for(path: Path) -> Any:
     """An empty figure, if one can be saved under that name."""
     if path.suffix.lower() not in _PLOT_FORMATS:
@@ -104,6 +154,6 @@ def figure_for(path: Path) -> Any:
     return Figure(layout="constrained")
 
 
-def _times(timed: TunedKernel | TuningReport) -> tuple[str, ...]:
+def _times(timed: TunedKernel | TunedLayer | TuningReport) -> tuple[str, ...]:
     speed_up = timed.before / timed.after if timed.after else 1
     return f"{timed.before * 1e3:.3f}", f"{timed.after * 1e3:.3f}", f"{speed_up:.2f}x"

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from foldwise.compiler.cache import cached, digest
+from foldwise.compiler.ir.sizes import Bindings
 from foldwise.compiler.kernels import Kernel, Step
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
 from foldwise.schedules.backend import Backend, kernel_key
@@ -24,12 +25,23 @@ _WITHIN_LUCK = 1.1
 
 
 class Task:
-    def __init__(self, step: Step, incumbent: CompiledKernel, backend: Backend, weight_bytes: int, processor: str):
+    def __init__(
+        self,
+        step: Step,
+        incumbent: CompiledKernel,
+        backend: Backend,
+        weight_bytes: int,
+        processor: str,
+        sizes: Bindings,
+    ):
         """`incumbent` is the code that the model has now, and `weight_bytes` counts all the model's weights."""
         kernel, default = step.kernel, backend.compile(step.kernel, {})
         own_bytes = sum(buffer.nbytes for buffer in step.arguments if buffer.is_constant)
         shapes = {buffer: node.shape for buffer, node in step.arguments.items()}
-        self.subject = Subject(backend.symbol(kernel, {}), weight_bytes - own_bytes, backend, kernel, shapes, default)
+        at = tuple((symbol, sizes[symbol]) for symbol in kernel.symbols)
+        self.subject = Subject(
+            backend.symbol(kernel, {}), weight_bytes - own_bytes, at, backend, kernel, shapes, default
+        )
         self.name, self.key, self.incumbent = step.name, kernel_key(kernel), incumbent
         self.spent = 0.0
         self.new_trials: list[Record] = []
@@ -38,15 +50,16 @@ class Task:
         code = cached(
             f"outline of {symbol}", lambda: _code_digest(backend.outline(kernel, symbol, {})).encode()
         ).decode()
+        baseline = digest(code, at)[:16] if at else code
         self._blank = Record(
-            self.key, **asdict(backend.settings), processor=processor, outcome="timed", knobs={}, baseline=code
+            self.key, **asdict(backend.settings), processor=processor, outcome="timed", knobs={}, baseline=baseline
         )
         self.search = Search(replace(self._blank, ratio=1.0, space=default.space, code=code), backend.knobs_for(kernel))
         self._compiled = {code: default}
         self._measuring_seconds = 2 * _TRIAL_SECONDS
 
     def resume(self, record: Record) -> None:
-        """A trial holds for as long as the processor and the code that it was compared with are the same."""
+        """A trial holds for as long as the processor, the sizes and the code that it was compared with are the same."""
         is_comparable = (record.processor, record.baseline) == (self._blank.processor, self._blank.baseline)
         if record.outcome != "chosen" and is_comparable:
             self.search.add(record)

@@ -73,8 +73,8 @@ def _spelt_out(node: Node) -> Node | None:
             return Constant(derive(op, values_of(blocks)), stored.op.name if isinstance(stored.op, Constant) else "")()
         case Node(ops.Cast() as op, [quants]) if is_centred_weight(node):
             return Constant(derive(op, values_of(quants)), getattr(base_of(quants).op, "name", ""))()
-        case Node(ops.Cast(DType.f32), [total]) if isinstance((product := without_reshapes(total)).op, ops.Matmul):
-            if total.dtype is DType.i32:  # as floats, a quantised layer's sums have no limit
+        case Node(ops.Cast(DType.f32), [total]) if total.dtype is DType.i32:
+            if isinstance((product := without_reshapes(total)).op, ops.Matmul | ops.Conv):  # floats have no limit
                 return ops.reshape(product.op(*(ops.cast(x, DType.f32) for x in product.operands)), node.shape)
         case Node(ops.Slice(axis, start, count, step), [x]) if not provably(step > 0):
             return ops.take(x, ops.add(ops.mul(ops.iota((count,), 0), step), start), axis)
