@@ -8,7 +8,7 @@ from functools import partial
 from foldwise.compiler.ir import Graph
 from foldwise.compiler.ir.binding import settle
 from foldwise.compiler.ir.collector import collector_paused
-from foldwise.compiler.kernels import Program
+from foldwise.compiler.kernels import Program, bands
 from foldwise.compiler.kernels.compiled import CompiledKernel
 from foldwise.compiler.kernels.formation import form_kernels
 from foldwise.compiler.kernels.in_place import update_in_place
@@ -48,6 +48,7 @@ class Toolchain:
     adapt: Callable[[Graph], Graph] = lambda graph: graph
     compile: Callable[[Program], Sequence[CompiledKernel]] | None = None
     shares_weights: bool = False
+    has_bands: bool = False
     strategy: Strategy = field(default_factory=Strategy)
 
 
@@ -74,7 +75,12 @@ class Pass:
 
 
 def _form_kernels(before: Snapshot, tools: Toolchain) -> Snapshot:
-    return replace(before, program=form_kernels(before.graph, cheap_epilogues=tools.strategy.epilogues == "cheap"))
+    graph, strategy = before.graph, tools.strategy
+    is_large = tools.has_bands and bands.is_large(graph, bands.FOR_MEMORY)
+    if is_large or (tools.has_bands and strategy.bands == "for cache"):
+        graph = bands.in_bands(graph, bands.FOR_MEMORY if is_large else bands.FOR_CACHE).starting_from(graph.starts)
+    program = form_kernels(graph, cheap_epilogues=strategy.epilogues == "cheap")
+    return replace(before, graph=graph, program=program.sparing_memory() if is_large else program)
 
 
 def _choose_layouts(before: Snapshot, tools: Toolchain) -> Snapshot:

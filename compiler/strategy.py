@@ -16,6 +16,7 @@ class Strategy:
     epilogues: Literal["longest", "cheap"] = "longest"
     """A cheap one ends before an exponential or the like."""
     layouts: Literal["inherited", "row-major"] = "inherited"
+    bands: Literal["for memory", "for cache"] = "for memory"
 
     @staticmethod
     def of(knobs: Mapping[str, str]) -> "Strategy":

@@ -31,6 +31,8 @@ class Backend(ABC):
     threads: int | None = None
     most_threads: int = MOST_THREADS
     """Code that was compiled for more is run by this many."""
+    has_bands = False
+    """Whether large images are worth computing in `kernels.bands`."""
     choices: Mapping[str, Knobs] = {}
     """The knobs that tuning chose, by `kernel_key` or `model_key`."""
 

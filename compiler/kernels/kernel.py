@@ -68,6 +68,8 @@ class Kernel:
     shape: Shape = ()
     in_place: bool = False
     """`result` already holds the first operand."""
+    spares_memory: bool = False
+    """Its weights must not be packed into many times their size."""
 
     @property
     def anchor_dtype(self) -> DType:
@@ -118,9 +120,9 @@ class Kernel:
         for value in (*(operand.value for operand in self.operands[self.in_place :]), self.value):
             for index in value.indices():
                 for source in (digit.source for digit in index.digits() if isinstance(digit.source, Lookup)):
-                    touched[source.buffer] += _count_values(source.position)
+                    touched[source.buffer] += count_values(source.position)
             for load in value.loads():
-                touched[load.buffer] += _count_values(load.index)
+                touched[load.buffer] += count_values(load.index)
         written = self.operands[-1].loop.extent if self.in_place else self.loop.extent
         read = sum(smaller(count, buffer.size) * buffer.dtype.itemsize for buffer, count in touched.items())
         return read + written * self.result.dtype.itemsize
@@ -133,7 +135,11 @@ class Kernel:
             if each := operand.quantised:
                 yield f"operand{number} is matrix {each.matrix} of the {each.format} blocks {each.blocks.name}"
         if self.anchor:
-            yield f"anchor {list(self.shape)} = {self.anchor!r}" + " in place" * self.in_place
+            yield (
+                f"anchor {list(self.shape)} = {self.anchor!r}"
+                + " in place" * self.in_place
+                + ", sparing memory" * self.spares_memory
+            )
         *shared, value = to_text(self.value)
         yield from shared
         yield f"{self.result.name}[{self.position}] = {value} for {self.loop} < {self.loop.extent}"
@@ -156,7 +162,7 @@ class Kernel:
         return in_order(symbol for size in sizes if is_open(size) for symbol in symbols_of(size))
 
 
-def _count_values(index: Index) -> int:
+def count_values(index: Index) -> int:
     """At most how many values `index` takes."""
     return math.prod(digit.extent for digit in set(index.digits()) if isinstance(digit.source, Loop))
 
@@ -218,3 +224,9 @@ class Program:
     """The graph's `checked` nodes."""
     findings: Node | None = None
     """The root that holds the `Checked.furthest` of each. No step before its own writes to a state."""
+
+    def sparing_memory(self) -> "Program":
+        def sparing(kernel: Kernel) -> Kernel:
+            return replace(kernel, spares_memory=isinstance(kernel.anchor, Conv))
+
+        return replace(self, steps=[replace(step, kernel=sparing(step.kernel)) for step in self.steps])

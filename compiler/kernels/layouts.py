@@ -12,7 +12,7 @@ from foldwise.compiler.ir.collector import collector_paused
 from foldwise.compiler.ir.index import flat, ravel, split_at_digits, unravel
 from foldwise.compiler.ir.sizes import hint
 from foldwise.compiler.kernels.expressions import Buffer, Expr, Load
-from foldwise.compiler.kernels.kernel import Kernel, Layout, Program, Rounds, Step
+from foldwise.compiler.kernels.kernel import Kernel, Layout, Program, Rounds, Step, count_values
 from foldwise.compiler.ops import Scatter
 
 
@@ -41,7 +41,11 @@ def choose_layouts(program: Program) -> Program:
 
 def largest_load(value: Expr) -> Load | None:
     """The load whose order in memory matters most."""
-    return max(value.loads(), key=lambda load: (hint(load.buffer.size), not load.buffer.is_constant), default=None)
+
+    def importance(load: Load) -> tuple[int, bool]:
+        return min(hint(count_values(load.index)), hint(load.buffer.size)), not load.buffer.is_constant
+
+    return max(value.loads(), key=importance, default=None)
 
 
 def _read_as_is(kernel: Kernel) -> list[Buffer]:

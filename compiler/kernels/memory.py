@@ -20,6 +20,7 @@ from foldwise.compiler.kernels.kernel import Program, Rounds
 ALIGNMENT = 64
 _MOST_COMPARISONS = 2e7  # of two blocks at a step: a second or two
 _FEW_ALIVE = 16
+_LARGE = 2**16
 
 
 class Place(NamedTuple):
@@ -154,19 +155,30 @@ def _place(home: Place | Block) -> Place:
 
 def assign_offsets(blocks: list[Block]) -> int:
     """Gives the bytes that they need in all."""
+    if not _is_crowded(blocks):
+        _fit_largest_first(blocks)
+        return _end_of(blocks)
+    large, small = ([block for block in blocks if (block.size >= _LARGE) == each] for each in (True, False))
+    (_reuse_equal_sizes if _is_crowded(large) else _fit_largest_first)(large)
+    _reuse_equal_sizes(small, _end_of(large))
+    return _end_of(blocks)
+
+
+def _end_of(blocks: list[Block]) -> int:
+    return max((block.offset + block.size for block in blocks), default=0)
+
+
+def _is_crowded(blocks: list[Block]) -> bool:
     lives = np.zeros(max((block.last_step for block in blocks), default=0) + 2)
     for block in blocks:
         lives[block.first_step] += 1
         lives[block.last_step + 1] -= 1
-    is_crowded = (lives.cumsum() ** 2).sum() > _MOST_COMPARISONS + _FEW_ALIVE**2 * len(lives)
-    (_reuse_equal_sizes if is_crowded else _fit_largest_first)(blocks)
-    return max((block.offset + block.size for block in blocks), default=0)
+    return bool((lives.cumsum() ** 2).sum() > _MOST_COMPARISONS + _FEW_ALIVE**2 * len(lives))
 
 
-def _reuse_equal_sizes(blocks: list[Block]) -> None:
+def _reuse_equal_sizes(blocks: list[Block], top: int = 0) -> None:
     """In linear time, however many are alive at once."""
     ends: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
-    top = 0
     for block in sorted(blocks, key=lambda block: block.first_step):
         same_size = ends[block.size]
         if same_size and same_size[0][0] < block.first_step:

@@ -23,7 +23,9 @@ _SECONDS_BEFORE_PROGRESS = 1.0
 
 def toolchain_of(backend: Backend, graph: Graph) -> Toolchain:
     exact, compile = backend.precision == "exact", partial(compile_steps, backend=backend)
-    return Toolchain(exact, backend.adapt, compile, backend.shares_weights, backend.strategy_for(graph))
+    return Toolchain(
+        exact, backend.adapt, compile, backend.shares_weights, backend.has_bands, backend.strategy_for(graph)
+    )
 
 
 def plan_program(graph: Graph, backend: Backend) -> Program:

@@ -20,6 +20,8 @@ from foldwise.schedules.cpu.machine import Machine, instruction_set
 
 
 class CpuBackend(Backend):
+    has_bands = True
+
     def __init__(self, model: str, threads: int, precision: str) -> None:
         self.machine, self.precision = Machine(instruction_set(model), threads, precision), precision
         self.threads = threads

@@ -22,6 +22,8 @@ from foldwise.schedules.cpu.vectors import VectorScope
 from foldwise.schedules.scores import Scores
 
 _FEWEST_ROWS_TO_PACK_FOR = 3
+_MOST_CACHED_BYTES = 2**21  # of a head's keys and values
+_ROWS_TO_STREAM_FOR = 96  # if those come from memory for each block
 
 
 def write_attention(plan: CpuPlan) -> None:
@@ -98,6 +100,8 @@ def _write(plan: CpuPlan, kernel: Kernel) -> None:
     chunks = min(workers // common_factor(workers, batch.extent), hint(tile.count(rows)))
     stride = odd_lines(tile.panels(key.extent) * tile.width)
     block_tiles = larger(plan.knob("scores_kib", [128, 32, 256]) * 256 // (stride * tile.height), 1)
+    if 4 * hint(key.extent * (depth.extent + width)) > _MOST_CACHED_BYTES:
+        block_tiles = larger(block_tiles, _ROWS_TO_STREAM_FOR // tile.height)
     block_tiles = smaller(block_tiles, tile.count(rows))
     origin = Loop("origin", rows)
     block_row = row.index - origin.index

@@ -7,11 +7,13 @@ then writes the row while it is still in cache.
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from foldwise.compiler.codegen.terms import Term
 from foldwise.compiler.ir.index import Index, Loop
 from foldwise.compiler.ir.sizes import hint, is_open, limits, smaller
-from foldwise.compiler.kernels.expressions import Expr, Guarded, Reduction
+from foldwise.compiler.kernels.expressions import Expr, Guarded, Load, Reduction, load
 from foldwise.compiler.kernels.stores import Store, outermost_reductions, refine
 from foldwise.schedules.cpu.plan import ALONE, CpuPlan, Team
 from foldwise.schedules.cpu.transposes import find_transposition
@@ -20,11 +22,31 @@ from foldwise.schedules.cpu.vectors import VectorScope, cost, cost_per_element
 _MOST_VECTORS = 4  # at a time, to hide the latency of a polynomial
 _MOST_REDUCED_VECTORS = 8
 _MOST_STRETCHES = 8
+_LEAST_USES_OF_A_COPY = 64
 _OPEN_LOOP_IN_VECTORS = 32
 
 
 def write_kernel(plan: CpuPlan) -> None:
-    nest_phase(plan, [plan.kernel.loop], plan.kernel.store)
+    store = plan.kernel.store
+    value = store.value.transform(partial(_spread_out, plan, max((hint(x.size) for x in plan.kernel.reads), default=0)))
+    nest_phase(plan, [plan.kernel.loop], replace(store, value=value))
+
+
+def _spread_out(plan: CpuPlan, largest: int, expr: Expr) -> Expr:
+    """A small operand that changes every few elements would cut vectors short, as a group's mean does with channels
+    last. A copy with each value repeated does not."""
+    if not isinstance(expr, Load) or is_open(expr.buffer.size):
+        return expr
+    loop, size = plan.kernel.loop, expr.buffer.size
+    for digit, weight in expr.index.terms:
+        run = digit.stride
+        if (digit.source, weight) != (loop, 1) or is_open(run) or not 1 < run < _MOST_VECTORS * plan.isa.lanes:
+            continue
+        if run * size * _LEAST_USES_OF_A_COPY <= largest and expr.dtype is expr.dtype.arithmetic:
+            copy, place = plan.workspace(expr.dtype, run * size), Loop("place", run * size)
+            nest_phase(plan, [place], Store(copy, place.index, load(expr.buffer, place.index // run)))
+            return load(copy, expr.index * run + loop.index % run)
+    return expr
 
 
 def nest_phase(plan: CpuPlan, loops: Sequence[Loop], store: Store) -> None:

@@ -68,7 +68,7 @@ def _write(plan: CpuPlan, patches: Patches) -> None:
     workers = plan.workers_for(cycles_of(plan, patches))
     jobs = Jobs.choose(plan, patches, tile, workers)
     width, panels = jobs.block_width, jobs.block_width // tile.width
-    kind = PackedFilters if is_packed(plan) else FiltersByRows if jobs.transform_filters else WholeFilters
+    kind = PackedFilters if is_packed(plan, patches) else FiltersByRows if jobs.transform_filters else WholeFilters
     filters = kind(plan, patches, tile, jobs)
     block, point, origin = filters.block, filters.point, Loop("origin", patch.extent)
     group_size, member = jobs.group_size, patch.index - origin.index

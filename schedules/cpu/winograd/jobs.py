@@ -19,9 +19,10 @@ _MOST_WHOLE_BYTES = 10 * 2**20  # of filters that are all transformed at once in
 _ROW_OF_POINTS_BYTES = 400 * 2**10  # of a block's filters, which should stay in a core's own cache
 
 
-def is_packed(plan: CpuPlan) -> bool:
+def is_packed(plan: CpuPlan, patches: Patches) -> bool:
     """Whether the filters are transformed at load. If not, each call transforms them."""
-    return plan.kernel.operands[1].constant is not None and not plan.machine.shares_weights
+    has_room = not plan.kernel.spares_memory or _are_filters_small(patches)
+    return plan.kernel.operands[1].constant is not None and not plan.machine.shares_weights and has_room
 
 
 def tiles_of(plan: CpuPlan, patches: Patches) -> list[Tile]:
@@ -36,7 +37,7 @@ def cycles_of(plan: CpuPlan, patches: Patches) -> float:
     count, depth, columns = hint(patches.patch.extent), patches.depth.extent, patches.columns
     points, arithmetic = patches.side**2, tiles_of(plan, patches)[0].cycles(count, columns)
     transforming = points * count * (depth + columns) / plan.isa.lanes * _TRANSFORM_CYCLES
-    if is_packed(plan):
+    if is_packed(plan, patches):
         return points * depth * _streaming(arithmetic, 4 * columns) + transforming
     passes = 1 if _are_filters_small(patches) else -(-count // _LONG_GROUP)
     vectors = columns / plan.isa.lanes
@@ -83,7 +84,8 @@ class Jobs:
         tiles, panels = tile.count(count), tile.panels(columns)
         ways = ["whole", "rows"] if _are_filters_small(patches) else ["rows"]
         by_rows = (
-            not is_packed(plan) and plan.knob("filters", ways[:: 1 if hint(count) > _LONG_GROUP else -1]) == "rows"
+            not is_packed(plan, patches)
+            and plan.knob("filters", ways[:: 1 if hint(count) > _LONG_GROUP else -1]) == "rows"
         )
         # Every group streams all the weights, so large ones want long groups, even if those leave the cache.
         wanted = _LONG_GROUP if by_rows or depth * columns > 128**2 else 24 if depth * columns > 64**2 else 12
