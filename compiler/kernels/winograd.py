@@ -12,6 +12,7 @@ from numpy.polynomial import polynomial
 from foldwise.compiler.ir import Array
 
 _POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2)  # and infinity; in pairs, so that the transforms can share sums
+MINUS_ONE = _POINTS.index(-1)
 
 MOST_CONTRAST = 8.0
 """How many times a patch's largest pixel may be the largest of any one of its windows."""

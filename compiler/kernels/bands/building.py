@@ -72,7 +72,9 @@ class Builder:
         if sweep.is_joined:
             with located(subject.loc):
                 self._new[subject] = _joined(bands, subject, cut, cut.rows)
-        self._bands = {(x, rows): self._bands[x, rows] for x in kept for rows in self._grid(x) if (x, rows) in self._bands}
+        self._bands = {
+            (x, rows): self._bands[x, rows] for x in kept for rows in self._grid(x) if (x, rows) in self._bands
+        }
 
     def _grid(self, node: Node) -> list[range]:
         rows = self._cuts[node].rows

@@ -5,13 +5,18 @@ transformed weights, and then the products are transformed back. A job takes a g
 one block of columns after another, so that nothing in between leaves the cache.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from foldwise.compiler.codegen.terms import Term, least, lift
+from tvm import tirx
+
+from foldwise.compiler.codegen.terms import Term, equal, least, lift
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Index, Loop, flat, ravel
 from foldwise.compiler.ir.sizes import is_open
-from foldwise.compiler.kernels.expressions import Buffer, load
+from foldwise.compiler.kernels.expressions import ZERO, Buffer, load
+from foldwise.compiler.kernels.stores import Store
+from foldwise.compiler.kernels.winograd import MINUS_ONE
 from foldwise.compiler.ops import Conv
 from foldwise.schedules.cpu.matmul import against_tiles
 from foldwise.schedules.cpu.nests import emit_nest
@@ -78,13 +83,15 @@ def _write(plan: CpuPlan, patches: Patches) -> None:
         def scratch(size: int) -> Buffer:
             return plan.scratch(scope, team, DType.f32, size)
 
-        def planes(channels: int) -> Points:
-            """`[points, patches of the group, channels]`."""
-            size = odd_lines(group_size * channels)
+        def planes(channels: int, patches: int) -> Points:
+            """`[points, patches, channels]`."""
+            size = odd_lines(patches * channels)
             buffer = scratch(point.extent * size)
             return lambda point, channel: load(buffer, point * size + member * channels + channel)
 
-        inputs, sums, function = planes(depth.extent), planes(width), scope.function
+        inputs = planes(patches.channel.extent if patches.overlap else depth.extent, group_size + patches.overlap)
+        sums, function = planes(width, group_size), scope.function
+        _clear_idle_points(scope, patches, point, sums(Index(), Index()).buffer)
         pixels = scope.regrouping("pixels", patches.size**2 * width)
         verdict = load(plan.scratch(scope, team, DType.bool, group_size), member)
         guard = Guard(filters, verdict, scratch)
@@ -94,19 +101,27 @@ def _write(plan: CpuPlan, patches: Patches) -> None:
         with team.loops(function, [jobs.groups, jobs.splits]) as (group, split):
             tiles = part(tile.count(patch.extent), jobs.groups, group)
             first, last = (function.bind(tile.first_row(patch.extent, number)) for number in tiles)
-            job, passed = scope.at(origin, first), function.variable(function.as_index(0))
-            with function.span(first, last, "patch") as counter:
+            job, failed = scope.at(origin, first), function.variable(function.as_index(0))
+            end = least(last + patches.overlap, patch.extent) if patches.overlap else last
+            with function.span(first, end, "patch") as counter:
                 at_patch = job.at(patch, counter)
-                passed.set(passed.get() + function.as_index(guard.judge(at_patch)))
+                with _if_it_has_outputs(at_patch, patches, counter < last):
+                    failed.set(failed.get() + 1 - function.as_index(guard.judge(at_patch.nested())))
                 transform_input(at_patch, patches, inputs)
             with function.span(*part(jobs.blocks, jobs.splits, split), "block") as number:
                 at_block = job.at(block, number)
-                with function.when(passed.get() > 0), filters.over_points(at_block, right) as at_point:
+                with (
+                    function.when(failed.get() < last - first),
+                    filters.over_points(at_block, right) as at_point,
+                    _if_live(at_point, patches, point),
+                ):
                     emit_tiles(at_point, product, tiles, (0, panels), prefetch=not jobs.transform_filters)
-                with function.when(passed.get() < last - first):
+                with function.when(failed.get() > 0):
                     guard.fetch_taps(at_block)
-                with function.span(first, last, "patch") as counter:
-                    at_patch = job.at(patch, counter)
+                with (
+                    function.span(first, last, "patch") as counter,
+                    _if_it_has_outputs(at_patch := at_block.at(patch, counter), patches),
+                ):
                     with function.when(at_patch.value(verdict) > 0):
                         transform_output(at_patch.nested(), patches, sums, pixels)
                     with function.otherwise():
@@ -114,10 +129,35 @@ def _write(plan: CpuPlan, patches: Patches) -> None:
                     _finish(at_patch, patches, pixels, number)
 
 
+def _if_it_has_outputs(scope: VectorScope, patches: Patches, *conditions: Term) -> AbstractContextManager[None]:
+    if not patches.overlap:
+        return nullcontext()
+    is_inside = scope.index(patches.place[1]) < lift(patches.conv.output_image[0])
+    return scope.function.when(tirx.all(is_inside, *conditions))
+
+
+def _is_idle(scope: VectorScope, patches: Patches, point: Loop) -> Term:
+    place = zip(divmod(point.index, patches.side), patches.is_doubled, strict=True)
+    return tirx.any(*(equal(scope.index(index), MINUS_ONE) for index, is_doubled in place if is_doubled))
+
+
+def _if_live(scope: VectorScope, patches: Patches, point: Loop) -> AbstractContextManager[None]:
+    return scope.function.when(tirx.Not(_is_idle(scope, patches, point))) if any(patches.is_doubled) else nullcontext()
+
+
+def _clear_idle_points(scope: VectorScope, patches: Patches, point: Loop, sums: Buffer) -> None:
+    """No product writes their sums."""
+    if any(patches.is_doubled):
+        element = Loop("sum", sums.size // point.extent)
+        with scope.over(point) as at_point, scope.function.when(_is_idle(at_point, patches, point)):
+            emit_nest(at_point, [element], Store(sums, flat([point, element]), ZERO))
+
+
 def _finish(scope: VectorScope, patches: Patches, pixels: Buffer, block: Term) -> None:
     """The epilogue of the scope's patch in that block of columns. `pixels` is `[size, size, columns of a block]`."""
     function, size, image = scope.function, patches.size, patches.conv.output_image
     item, *leading, down, across = patches.place
+    leading = [index.within(size) for index, size in zip(leading, image, strict=False)]
     y, x, row, column = Loop("y", size), Loop("x", size), Loop("h", image[-2]), Loop("w", image[-1])
     top, left = (function.bind(scope.index(index * size)) for index in (down, across))
     width = pixels.size // size**2

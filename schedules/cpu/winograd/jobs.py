@@ -36,7 +36,9 @@ def tiles_of(plan: CpuPlan, patches: Patches) -> list[Tile]:
 def cycles_of(plan: CpuPlan, patches: Patches) -> float:
     count, depth, columns = hint(patches.patch.extent), patches.depth.extent, patches.columns
     points, arithmetic = patches.side**2, tiles_of(plan, patches)[0].cycles(count, columns)
-    transforming = points * count * (depth + columns) / plan.isa.lanes * _TRANSFORM_CYCLES
+    inputs = patches.channel.extent if patches.overlap else depth
+    transforming = points * count * (inputs + columns) / plan.isa.lanes * _TRANSFORM_CYCLES
+    points = patches.live_points
     if is_packed(plan, patches):
         return points * depth * _streaming(arithmetic, 4 * columns) + transforming
     passes = 1 if _are_filters_small(patches) else -(-count // _LONG_GROUP)
@@ -88,7 +90,13 @@ class Jobs:
             and plan.knob("filters", ways[:: 1 if hint(count) > _LONG_GROUP else -1]) == "rows"
         )
         # Every group streams all the weights, so large ones want long groups, even if those leave the cache.
-        wanted = _LONG_GROUP if by_rows or depth * columns > 128**2 else 24 if depth * columns > 64**2 else 12
+        wanted = (
+            _LONG_GROUP
+            if by_rows or depth * columns > 128**2
+            else 24
+            if depth * columns > 64**2 or patches.overlap
+            else 12
+        )
         wanted = plan.knob("group", [wanted, 12, 24, 48, 96, 192])
         groups = -(-tiles // -(-wanted // tile.height)) if is_open(count) else -(-count // wanted)
         if hint(groups) > 1:

@@ -1,6 +1,7 @@
 """The transforms of a patch and of a filter into points, and of the products at those points into outputs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -18,10 +19,12 @@ Points = Callable[[Index, Index], Load]
 
 
 def transform_input(scope: VectorScope, patches: Patches, points: Points) -> None:
+    """At each of the further taps, or only at the first if patches overlap."""
+
     def point(y: Index, x: Index) -> Load:
         return points(y * patches.side + x, flat([*patches.taps, patches.channel]))
 
-    with scope.over(*patches.taps) as at_tap:
+    with nullcontext(scope.at(patches.taps[0], 0)) if patches.overlap else scope.over(*patches.taps) as at_tap:
         _transform(at_tap, patches.channel, transforms(patches.size).input, _input_rows, patches.pixel, point)
 
 
