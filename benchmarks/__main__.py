@@ -100,8 +100,6 @@ def show(run: Run) -> None:
 def measure_cases(arguments: argparse.Namespace) -> list[str]:
     """The cases that failed."""
     run = agenda_of(arguments).carry_out(arguments.rounds, arguments.budget)
-    if run.obstacle:
-        raise BenchmarkError(run.obstacle)
     show(run)
     if arguments.json:
         results = [asdict(result) for result in (*run.timings, *run.footprints)]
@@ -118,8 +116,6 @@ def measure_sections(arguments: argparse.Namespace) -> list[str]:
         agenda = replace(SECTIONS[name], settings=replace(SECTIONS[name].settings, target=arguments.target))
         run = agenda.carry_out(arguments.rounds, arguments.budget)
         record.write_runs(arguments.record, {name: run})
-        if run.obstacle:
-            print(run.obstacle, file=sys.stderr)
         show(run)
         failed += run.failed
     return failed

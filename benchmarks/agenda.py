@@ -2,15 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
-from benchmarks import engines, footprint, host, timing
+from benchmarks import footprint, host, timing
 from benchmarks.case import ONNX_ENGINES, BenchmarkError, Case
 from benchmarks.engines import Settings
-from benchmarks.models import Enlarged
 from benchmarks.record import Run
-from benchmarks.timing import Timing
 
 
 @dataclass(frozen=True)
@@ -25,27 +23,18 @@ class Agenda:
         """A case that fails is reported and listed, and the others go on."""
         run = Run(host.cpu(), self.settings, rounds, budget)
         if self.settings.precision == "bf16" and not host.has_bf16():
-            return replace(run, obstacle=f"bf16 cannot be measured on {run.cpu}, which has no bf16 instructions.")
+            raise BenchmarkError(f"bf16 cannot be measured on {run.cpu}, which has no bf16 instructions.")
         for position, case in enumerate(self.cases, 1):
             print(f"[{position}/{len(self.cases)}] {case.name}", file=sys.stderr)
             try:
                 case.fetch()
                 if self.task == "timing":
-                    run.timings.extend(self._timings(case, rounds, budget))
+                    run.timings.extend(
+                        timing.measure(case, self.engines, self.settings, rounds, budget, peak=self.peak)
+                    )
                 elif self.task == "footprint":
                     run.footprints.append(footprint.measure(case, self.settings))
             except (BenchmarkError, OSError) as error:  # a failed download is an OSError
                 print(error, file=sys.stderr)
                 run.failed.append(case.name)
         return run
-
-    def _timings(self, case: Case, rounds: int, budget: float) -> list[Timing]:
-        timings = timing.measure(case, self.engines, self.settings, rounds, budget, peak=self.peak)
-        if not isinstance(case, Enlarged):
-            return timings
-        sizes = {each.name: each for each in (case.smaller, case)}
-        return [self._with_memory(each, sizes[each.case]) if each.engine == "foldwise" else each for each in timings]
-
-    def _with_memory(self, own: Timing, case: Case) -> Timing:
-        [mib] = footprint.activation_mib([engines.foldwise], case, self.settings)
-        return replace(own, memory_mib=mib)

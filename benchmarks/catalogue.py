@@ -1,7 +1,7 @@
 """Every case, by group. The batch is 1 outside the group `batch8`."""
 
 from benchmarks.case import Case
-from benchmarks.models import BuiltResNet, Enlarged, Exported, MiniLM, Reshaped
+from benchmarks.models import BuiltResNet, Exported, MiniLM, Reshaped
 from benchmarks.operations import Conv, Matmul, TransposedConv, Trivial
 from benchmarks.training import MatmulGradients
 
@@ -61,11 +61,6 @@ GROUPS: dict[str, list[Case]] = {
         _batch8("mobilenet_v2", 3, 224, 224),
         _batch8("wav2vec2_base", 4 * 16000),
         _batch8("unet_3d", 1, 32, 64, 64),
-    ],
-    # Twice the height and five times the width.
-    "pixels": [
-        Enlarged("resnet50_448x1120", "resnet50", (1, 3, 448, 1120), Exported("resnet50_224x224", "resnet50", IMAGE)),
-        Enlarged("vae_160x400", "vae_decoder", (1, 4, 20, 50), Reshaped("vae_80x80", "vae_decoder", (1, 4, 10, 10))),
     ],
     "call": [Trivial("trivial")],
 }

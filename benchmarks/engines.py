@@ -37,7 +37,6 @@ class Facts:
 
     version: str
     flops: int = 0
-    arena_bytes: int = 0
     compile_seconds: float = 0
 
 
@@ -56,7 +55,7 @@ def foldwise(case: Case, settings: Settings) -> Loaded:
     start = time.perf_counter()
     model = fw.compile(source, dims=case.dims(), **asdict(settings))
     seconds = time.perf_counter() - start
-    facts = Facts(version("foldwise"), sum(kernel.flops for kernel in model.kernels), model.arena_bytes, seconds)
+    facts = Facts(version("foldwise"), sum(kernel.flops for kernel in model.kernels), seconds)
     variant = Variant(lambda inputs: list(model.run(inputs).values()), settings.tolerance)
     return Loaded(facts, {settings.arithmetic: variant})
 
@@ -76,20 +75,14 @@ def onnxruntime(case: Case, settings: Settings) -> Loaded:
     return _in_onnxruntime(case.onnx(), settings)
 
 
-def _in_onnxruntime(model: Path | bytes, settings: Settings, *, arena: bool = True) -> Loaded:
+def _in_onnxruntime(model: Path | bytes, settings: Settings) -> Loaded:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.threads
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return Loaded(Facts(ort.__version__), {"f32": Variant(lambda inputs: session.run(None, inputs))})
-
-
-def onnxruntime_without_arena(case: Case, settings: Settings) -> Loaded:
-    """Frees each tensor as soon as it can, which is slower than the default and takes less memory."""
-    return _in_onnxruntime(case.onnx(), settings, arena=False)
 
 
 def openvino(case: Case, settings: Settings) -> Loaded:

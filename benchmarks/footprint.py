@@ -1,20 +1,17 @@
-"""What a case costs besides the time of a call: seconds to compile it, and memory to run it."""
+"""What a case costs besides the time of a call: seconds to compile it, and the whole process's peak memory."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from unittest import mock
 
 from benchmarks import engines
 from benchmarks.case import Case
-from benchmarks.engines import Engine, Facts, Settings
-from benchmarks.worker import Runner, Worker, loaded_together
+from benchmarks.engines import Engine, Settings
+from benchmarks.worker import Runner, Worker
 
 MIB = 2**20
-
-# With a fixed threshold, glibc gives each large block back when it is freed, so resident memory follows live memory.
-_EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(128 * 1024)}
+HEADER = ["Compile, s", "From the cache, s", "First run, MiB", "From the cache, MiB", "ONNX Runtime, MiB"]
 
 
 @dataclass(frozen=True)
@@ -22,27 +19,23 @@ class Footprint:
     case: str
     cold_seconds: float
     cached_seconds: float
-    arena_mib: float
-    foldwise_mib: float
+    cold_mib: float
+    cached_mib: float
     onnxruntime_mib: float
-    onnxruntime_without_arena_mib: float
+
+    @property
+    def cells(self) -> list[str]:
+        mib = self.cold_mib, self.cached_mib, self.onnxruntime_mib
+        return [f"{self.cold_seconds:.1f}", f"{self.cached_seconds:.1f}", *(f"{each:.0f}" for each in mib)]
 
 
 def measure(case: Case, settings: Settings) -> Footprint:
     with TemporaryDirectory() as cache, mock.patch.dict(os.environ, FOLDWISE_CACHE=cache):
-        cold = _compile(case, settings)
-        cached = _compile(case, settings)
-        contenders = (engines.foldwise, engines.onnxruntime, engines.onnxruntime_without_arena)
-        activations = activation_mib(contenders, case, settings)
-    return Footprint(case.name, cold.compile_seconds, cached.compile_seconds, cold.arena_bytes / MIB, *activations)
+        runs = [_run(engine, case, settings) for engine in (engines.foldwise, engines.foldwise, engines.onnxruntime)]
+    seconds, mib = zip(*runs, strict=True)
+    return Footprint(case.name, *seconds[:2], *mib)
 
 
-def _compile(case: Case, settings: Settings) -> Facts:
-    with Worker(engines.foldwise, case, settings) as worker:
-        return worker.facts
-
-
-def activation_mib(contenders: Sequence[Engine], case: Case, settings: Settings) -> list[float]:
-    workers = [Worker(engine, case, settings) for engine in contenders]
-    with mock.patch.dict(os.environ, _EAGER_MALLOC), loaded_together(workers):
-        return [worker.ask(Runner.activation_bytes, *worker.ask(Runner.tolerances)) / MIB for worker in workers]
+def _run(engine: Engine, case: Case, settings: Settings) -> tuple[float, float]:
+    with Worker(engine, case, settings) as worker:
+        return worker.facts.compile_seconds, worker.ask(Runner.peak_bytes, *worker.ask(Runner.tolerances)) / MIB

@@ -1,4 +1,4 @@
-"""On a machine with an NVIDIA GPU, run the CUDA tests, and then time Foldwise beside PyTorch. No network is used.
+"""On a machine with an NVIDIA GPU, run the CUDA tests, then tune Foldwise and time it beside PyTorch, all offline.
 
 Needs the extras `cuda`, `export` and `test`.
 """
@@ -40,7 +40,8 @@ def parse_arguments() -> argparse.Namespace:
     option("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="for both sides (default: both)")
     option("--calls", type=positive, default=50, help="timed calls of each engine (default: %(default)s)")
     option("--eager-only", action="store_true", help="leave out torch.compile, which takes minutes for a model")
-    option("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
+    option("--budget", type=float, default=30.0, metavar="SECONDS", help="to tune each case for; 0 tunes none")
+    option("--json", type=Path, default=Path("gpu.json"), metavar="FILE", help="for every figure (default: gpu.json)")
     mode("--tests-only", action="store_true", help="time nothing")
     mode("--no-tests", action="store_true", help="only time")
     arguments = parser.parse_args()
@@ -85,16 +86,18 @@ def run_benchmarks(arguments: argparse.Namespace, torch_device: str = "cuda") ->
             with tempfile.TemporaryDirectory() as scratch:
                 pair = gpu_cases.pair_of(case, Path(scratch))
                 for precision in arguments.precisions:
-                    timings.append(gpu_timing.measure(case.name, pair, precision, arguments.calls, peers, torch_device))
+                    timing = gpu_timing.measure(
+                        case.name, pair, precision, arguments.calls, peers, torch_device, arguments.budget
+                    )
+                    timings.append(timing)
         except Exception:  # PyTorch's exporter and compiler raise many kinds
             traceback.print_exc()
             failed.append(case.name)
     if timings:
         print(gpu_timing.report(timings))
-    if arguments.json:
-        record = {"gpu": device().name, "results": list(map(asdict, timings)), "failed": failed}
-        with atomic_write(arguments.json) as file:
-            file.write(json.dumps(record, indent=2).encode())
+    record = {"gpu": device().name, "results": list(map(asdict, timings)), "failed": failed}
+    with atomic_write(arguments.json) as file:
+        file.write(json.dumps(record, indent=2).encode())
     return failed
 
 

@@ -1,9 +1,13 @@
 """Time Foldwise and PyTorch on one case with the GPU's own timers, and check what each computes."""
 
 import copy
+import os
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,7 @@ import torch
 import foldwise as fw
 from benchmarks.case import F16_TOLERANCE, F32_TOLERANCE
 from benchmarks.gpu_cases import Pair
-from benchmarks.report import ABSENT, Table
+from benchmarks.report import ABSENT, Table, figure
 from benchmarks.timing import check
 from foldwise.compiler.runtime.cuda.driver import STREAM, device
 
@@ -22,7 +26,8 @@ METHOD = """\
 Each time is the median of interleaved calls, between two CUDA events, from a tensor on the GPU to a tensor on the GPU.
 The GPU is idle when a call starts, so the host's share of it counts. "kernels" is the sum of `model.profile`.
 In f32, PyTorch may not use TF32. In f16, both accumulate in f32; PyTorch keeps every tensor in f16, and Foldwise takes
-and gives f32. torch.compile replays CUDA graphs. Every result was checked against PyTorch in f64.
+and gives f32. Eager mode calls cuBLAS and cuDNN, and torch.compile replays CUDA graphs.
+Every result was checked against PyTorch in f64.
 "vs" is the peer's time over Foldwise's: above 1, Foldwise is faster."""
 
 _PRECISIONS = {"f32": (torch.float32, F32_TOLERANCE), "f16": (torch.float16, F16_TOLERANCE)}
@@ -69,7 +74,13 @@ def make_pytorch_fair() -> None:
 
 @torch.no_grad()
 def measure(
-    name: str, pair: Pair, precision: str, calls: int, peers: Sequence[str] = PEERS, torch_device: str = "cuda"
+    name: str,
+    pair: Pair,
+    precision: str,
+    calls: int,
+    peers: Sequence[str] = PEERS,
+    torch_device: str = "cuda",
+    budget: float = 0,
 ) -> GpuTiming:
     def converted(dtype: torch.dtype) -> tuple[torch.nn.Module, torch.Tensor]:
         x = pair.x.to(torch_device, dtype if pair.x.is_floating_point() else None)
@@ -79,12 +90,17 @@ def measure(
     expected = _on_host(oracle(wide_x))
     dtype, tolerance = _PRECISIONS[precision]
     module, x = converted(dtype)
-    model, own_x = fw.compile(pair.source, "cuda", precision=precision), pair.x.to(torch_device)
+    model, own_x = fw.compile(pair.source, "cuda", precision=precision, records=os.devnull), pair.x.to(torch_device)
     torch.compiler.reset()  # or it would stop compiling once it had met a few layers of one class
     compiled = torch.compile(module, mode="reduce-overhead", dynamic=False)
     runs = {"Foldwise": lambda: model(own_x), "eager": lambda: module(x), "torch.compile": lambda: compiled(x)}
+    if budget:
+        with TemporaryDirectory() as folder:
+            options = {"precision": precision, "records": Path(folder, "records.jsonl")}
+            fw.tune(pair.source, "cuda", budget=budget, **options)
+            runs["tuned"] = partial(fw.compile(pair.source, "cuda", **options), own_x)
 
-    stopwatch, times = Stopwatch(), {engine: [] for engine in ("Foldwise", *peers)}
+    stopwatch, times = Stopwatch(), {engine: [] for engine in ("Foldwise", *peers, *["tuned"] * bool(budget))}
     for _ in range(_WARM_UP_CALLS + calls):
         for engine, so_far in times.items():
             so_far.append(stopwatch.milliseconds(runs[engine]))
@@ -112,7 +128,7 @@ def report(timings: Sequence[GpuTiming]) -> str:
 
 def table(timings: Sequence[GpuTiming]) -> Table:
     header = ["case", "precision", "Foldwise ms", "kernels ms", "TFLOP/s"]
-    header += [title for peer in PEERS for title in (f"{peer} ms", f"vs {peer}")]
+    header += [title for peer in PEERS for title in (f"{peer} ms", f"vs {peer}")] + ["tuned ms"]
     rows = []
     for timing in timings:
         own = timing.median_ms["Foldwise"]
@@ -120,5 +136,5 @@ def table(timings: Sequence[GpuTiming]) -> Table:
         row = [timing.case, timing.precision, f"{own:.3f}", f"{timing.kernels_ms:.3f}", f"{teraflops:.1f}"]
         for peer in map(timing.median_ms.get, PEERS):
             row += [ABSENT, ABSENT] if peer is None else [f"{peer:.3f}", f"{peer / own:.2f}"]
-        rows.append(row)
+        rows.append([*row, figure(timing.median_ms.get("tuned"), ".3f")])
     return Table(header, rows)

@@ -53,20 +53,6 @@ class Reshaped(Exported):
 
 
 @dataclass(frozen=True)
-class Enlarged(Reshaped):
-    """A model on a larger image, to be compared with itself on a smaller one."""
-
-    smaller: Exported
-
-    def fetch(self) -> None:
-        super().fetch()
-        self.smaller.fetch()
-
-    def baseline(self) -> Case:
-        return self.smaller
-
-
-@dataclass(frozen=True)
 class BuiltResNet(Exported):
     """ResNet-50 as examples/resnet50.py writes it. Native ggml gets the same weights, and the others their export."""
 

@@ -13,7 +13,7 @@ from benchmarks.__main__ import positive
 from benchmarks.case import F32_TOLERANCE, Arrays
 from benchmarks.comparison import geometric_mean
 from benchmarks.engines import Settings
-from benchmarks.jobs.catalogue import JOBS, Job
+from benchmarks.jobs.catalogue import FLOAT_JOBS, JOBS, Job
 from benchmarks.report import Table
 from benchmarks.timing import check
 from foldwise.options.sources import resolve_graph
@@ -51,7 +51,7 @@ def measure(name: str, options: argparse.Namespace) -> Iterator[tuple[str, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.open_sizes", description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB", help=f"of {', '.join(JOBS)}")
+    parser.add_argument("jobs", nargs="*", default=list(FLOAT_JOBS), metavar="JOB", help=f"of {', '.join(JOBS)}")
     parser.add_argument("--threads", type=positive, default=Settings.threads)
     parser.add_argument("--requests", type=positive, default=2, help="the first so many of each job")
     parser.add_argument("--calls", type=positive, default=15)

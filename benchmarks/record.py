@@ -22,8 +22,6 @@ class Run:
     timings: list[Timing] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
-    obstacle: str | None = None
-    """Why this machine could measure nothing."""
 
 
 Record = Mapping[str, Run]

@@ -2,12 +2,11 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from benchmarks import host
-from benchmarks.comparison import growth
 from benchmarks.engines import TITLES, Settings
-from benchmarks.footprint import Footprint
+from benchmarks.footprint import HEADER, Footprint
 from benchmarks.timing import Timing
 
 ABSENT = "-"
@@ -19,8 +18,7 @@ For ggml it is that of its fastest variant, which may round through f16, and cop
 
 FOOTPRINT_METHOD = """\
 Seconds are those of `fw.compile` in a new process, with all that it imports: with an empty cache, then again.
-Memory is the peak of resident memory during the first two calls, less its size once the model is loaded and the heap
-trimmed, so it counts activations, scratch and outputs, but not weights. "arena" is `model.arena_bytes`."""
+Memory is the peak of the whole process, weights included, up to the end of the second call."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +101,7 @@ def timing_table(timings: Sequence[Timing]) -> Table:
 
 
 def footprint_table(footprints: Sequence[Footprint]) -> Table:
-    header = ["case", "cold s", "cached s", "arena MiB", "Foldwise MiB", "ONNX Runtime MiB", "without its arena MiB"]
-    rows = [[case, *(f"{each:.1f}" for each in figures)] for case, *figures in map(astuple, footprints)]
-    return Table(header, rows)
+    return Table(["case", *HEADER], [[each.case, *each.cells] for each in footprints])
 
 
 def _heading(settings: Settings) -> str:
@@ -113,11 +109,7 @@ def _heading(settings: Settings) -> str:
 
 
 def _multiples(timing: Timing, baseline: Timing) -> str:
-    grown = growth(timing, baseline)
-    sentence = f"In Foldwise, {timing.case} takes {grown.time:.2f}x the time of {baseline.case}"
-    if grown.memory and grown.arithmetic:
-        sentence += f" and {grown.memory:.2f}x its memory, for {grown.arithmetic:.2f}x its arithmetic"
-    return f"{sentence}."
+    return f"In Foldwise, {timing.case} takes {timing.min_ms / baseline.min_ms:.2f}x the time of {baseline.case}."
 
 
 def _time(timing: Timing | None) -> str:

@@ -30,7 +30,6 @@ class Timing:
     baseline: str | None = None
     peak_gflops: float | None = None
     """That of `benchmarks.peak`, in the same rounds."""
-    memory_mib: float | None = None
 
     @property
     def share_of_peak(self) -> float | None:

@@ -21,6 +21,9 @@ import foldwise as fw
 from benchmarks import host
 from benchmarks.case import random
 from benchmarks.catalogue import CASES
+from benchmarks.page import publish
+from benchmarks.page.titles import title
+from benchmarks.report import Table
 from foldwise.compiler.codegen import llvm
 from foldwise.compiler.kernels import Kernel
 from foldwise.compiler.kernels.compiled import CompiledKernel, Knobs
@@ -39,7 +42,7 @@ from foldwise.schedules.plan import write_schedule
 from foldwise.schedules.tuning.records import Record, Records, processor_name
 from foldwise.schedules.tuning.search import taken
 
-MODELS = ("resnet50_onnx", "mobilenet_v2", "minilm_128", "swin_tiny")
+MODELS = ("resnet50_onnx", "mobilenet_v2", "minilm_128", "swin_tiny", "unet_3d")
 FINALISTS = 4
 COPIES = 5
 
@@ -137,7 +140,7 @@ def milliseconds_of_copies(graph: fw.Graph, backends: Sequence[CpuBackend], seco
 def models(options: argparse.Namespace, folder: Path) -> None:
     """Whether the command keeps its budget from an empty cache, and each model's time before and after."""
     budget = options.budget or 60
-    print(f"| model | a budget of {budget:g} s took | before, ms | after, ms | speed-up |\n|---|---|---|---|---|")
+    rows = []
     for name in options.names or MODELS:
         case, records = CASES[name], folder / f"{name}.jsonl"
         case.fetch()
@@ -151,8 +154,10 @@ def models(options: argparse.Namespace, folder: Path) -> None:
         subprocess.run(command, env=environment, check=True, stdout=None if options.verbose else subprocess.DEVNULL)
         took = time.perf_counter() - start
         graph, backend = resolve_graph(source, case.dims()), CpuBackend("", options.threads, "f32")
-        before, after = milliseconds([model_for(graph, each) for each in (backend, tuned(backend, records))], 4)
-        print(f"| {name} | {took:.1f} s | {before:.2f} | {after:.2f} | {before / after:.3f} |", flush=True)
+        before, after = milliseconds_of_copies(graph, [backend, tuned(backend, records)], 4)
+        rows.append([title(name), f"{took:.0f}", f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}"])
+    header = ["Model", f"A budget of {budget:g} s took, s", "Before, ms", "After, ms", "Speed-up"]
+    publish({"tuning": Table(header, rows)}, options.threads, options.render)
 
 
 def recovery(options: argparse.Namespace, folder: Path) -> None:
@@ -225,6 +230,8 @@ def main() -> None:
         command.add_argument("--threads", type=int, default=2)
         if names:
             command.add_argument("--only", dest="names", nargs="+", choices=names, metavar="NAME")
+        if part is models:
+            command.add_argument("--render", type=Path, metavar="PAGE", help="write the table into this page")
         if part is recovery:
             command.add_argument("--backwards", action="store_true", help=PoorBackend.__doc__)
         command.add_argument("--budget", type=float, metavar="SECONDS")

@@ -4,8 +4,6 @@ After a call, every engine's threads spin for a while in wait of the next. On a 
 engine is timed next, so at most one worker runs at any moment.
 """
 
-import ctypes
-import gc
 import multiprocessing
 import os
 import re
@@ -62,20 +60,12 @@ class Runner:
             times.append(time.perf_counter() - start)
         return times
 
-    def activation_bytes(self, variant: str) -> int:
-        """How far resident memory rises during the first calls. Needs Linux and glibc."""
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or what loading freed would be used again unseen
-        Path("/proc/self/clear_refs").write_text("5")  # sets the peak back to the present size
-        before = _peak_resident_bytes()
+    def peak_bytes(self, variant: str) -> int:
+        """Of the whole process's resident memory, after the first calls. Needs Linux."""
         for _ in range(2):  # ONNX Runtime plans its memory in the first, and follows the plan from the second
             self.outputs(variant)
-        return _peak_resident_bytes() - before
-
-
-def _peak_resident_bytes() -> int:
-    [kibibytes] = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return 1024 * int(kibibytes)
+        [kibibytes] = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        return 1024 * int(kibibytes)
 
 
 def _serve(pipe: Connection, engine: Engine, case: Case, settings: Settings) -> None:

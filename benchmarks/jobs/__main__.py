@@ -17,12 +17,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import foldwise as fw
-from benchmarks import host
 from benchmarks.__main__ import positive
 from benchmarks.case import F32_TOLERANCE, PEERS, BenchmarkError
 from benchmarks.engines import TITLES, Settings
-from benchmarks.jobs.catalogue import JOBS, QUANTISED_JOBS
+from benchmarks.jobs.catalogue import FLOAT_JOBS, JOBS, LARGE_JOBS, QUANTISED_JOBS
 from benchmarks.models import Quantised
+from benchmarks.page import publish
 from benchmarks.report import Table
 from benchmarks.timing import check
 
@@ -102,14 +102,18 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=Settings.threads, help="for every engine")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--seed", type=int, default=0, help="of the sizes and the inputs")
+    parser.add_argument("--render", type=Path, metavar="PAGE", help="write the tables into this page")
     options = parser.parse_args()
     if unknown := [job for job in options.jobs if job not in JOBS]:
         parser.error(f"there is no job named {', '.join(unknown)}")
     for folder in ("foldwise", "compiler", "frontends", "schedules"):  # as pip has done for the peers
         compileall.compile_dir(Path(__file__).parents[2] / folder, quiet=1)
     header = ["Job", "Engine", "First answer, s", "The rest, s", "In all, s", "Peak, MiB", "NMSE"]
-    rows = [row for job in options.jobs for row in measure(job, options)]
-    print(f"{host.cpu()}, {options.threads} threads.\n\n{Table(header, rows)}")
+    tables = {}
+    for name, group in (("jobs", FLOAT_JOBS), ("quantised jobs", QUANTISED_JOBS), ("large job", LARGE_JOBS)):
+        if rows := [row for job in options.jobs if job in group for row in measure(job, options)]:
+            tables[name] = Table(header, rows)
+    publish(tables, options.threads, options.render)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.case import Arrays
-from benchmarks.models import Exported, MiniLM, Quantised
+from benchmarks.models import Exported, MiniLM, Quantised, Reshaped
 
 Run = Callable[[Arrays], list[np.ndarray]]
+_LARGE_LATENT = (1, 4, 128, 128)
 
 
 class _WithOpenSizes(Exported):
@@ -66,6 +67,10 @@ def _clips(run: Run, rng: np.random.Generator) -> Iterator[np.ndarray]:
         yield run({"x": rng.standard_normal((1, rng.integers(16_000, 80_001)), np.float32)})[0]
 
 
+def _latent(run: Run, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    yield run({"x": rng.standard_normal(_LARGE_LATENT, np.float32)})[0]
+
+
 def _exported(name: str) -> Exported:
     return _WithOpenSizes(name, name, ())
 
@@ -86,4 +91,5 @@ QUANTISED_JOBS = {
     "resnet50_int8": Job("ResNet-50, QDQ, 100 images", _calibrated("resnet50"), _pictures),
     "mobilenet_int8": Job("MobileNetV2, QDQ, 100 images", _calibrated("mobilenet_v2"), _pictures),
 }
-JOBS = FLOAT_JOBS | QUANTISED_JOBS
+LARGE_JOBS = {"vae": Job("VAE decoder, 1024x1024", Reshaped("vae", "vae_decoder", _LARGE_LATENT), _latent)}
+JOBS = FLOAT_JOBS | QUANTISED_JOBS | LARGE_JOBS

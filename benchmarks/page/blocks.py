@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks.case import PEERS
 from benchmarks.comparison import compare, geometric_mean
 from benchmarks.engines import TITLES
-from benchmarks.page import aims, chart
+from benchmarks.page import chart
 from benchmarks.page.tables import TABLES
 from benchmarks.page.titles import title
 from benchmarks.record import Record, Run
@@ -19,7 +19,7 @@ def blocks(runs: Record) -> dict[str, str]:
     texts = {section: _section(section, runs[section]) for section in TABLES if section in runs}
     if "models" in runs and runs["models"].timings:
         texts["summary"] = _summary(runs["models"])
-    return {**texts, "aims": str(aims.table(runs)), "losses": _losses(runs)}
+    return {**texts, "losses": _losses(runs)}
 
 
 def _summary(run: Run) -> str:
@@ -32,8 +32,6 @@ def _summary(run: Run) -> str:
 
 
 def _section(section: str, run: Run) -> str:
-    if run.obstacle:
-        return _wrapped(run.obstacle)
     parts = [str(TABLES[section](run))] if run.timings or run.footprints else []
     if run.failed:
         parts.append(_wrapped(f"These failed, and have no figures: {'; '.join(map(title, run.failed))}."))
@@ -52,7 +50,7 @@ def _method(section: str, run: Run) -> str:
 
 
 def _losses(runs: Record) -> str:
-    sections = [section for section in TABLES if section in runs and not runs[section].obstacle]
+    sections = [section for section in TABLES if section in runs]
     rows = [[title(case), f"`{section}`", *rest] for section in sections for case, *rest in _lost(runs[section])]
     scope = f"the sections {', '.join(f'`{section}`' for section in sections)}" if sections else "no section"
     if not rows:
@@ -66,10 +64,8 @@ def _lost(run: Run) -> Iterator[tuple[str, str, str]]:
             if (ratio := comparison.ratio(peer)) and ratio < 1:
                 yield case, TITLES[peer], f"{ratio:.3f}"
     for each in run.footprints:
-        theirs = {"": each.onnxruntime_mib, " without its arena": each.onnxruntime_without_arena_mib}
-        for manner, mib in theirs.items():
-            if mib < each.foldwise_mib:
-                yield each.case, f"ONNX Runtime{manner}, in memory", f"{mib / each.foldwise_mib:.3f}"
+        if each.onnxruntime_mib < each.cached_mib:
+            yield each.case, "ONNX Runtime, in memory", f"{each.onnxruntime_mib / each.cached_mib:.3f}"
 
 
 def _wrapped(paragraph: str) -> str:

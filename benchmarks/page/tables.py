@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from benchmarks.comparison import Comparison, compare, geometric_mean, growths
+from benchmarks.comparison import Comparison, compare, geometric_mean
 from benchmarks.engines import TITLES
+from benchmarks.footprint import HEADER
 from benchmarks.page.titles import title
 from benchmarks.record import Run
 from benchmarks.report import Table, figure, milliseconds
@@ -22,17 +23,13 @@ def _ratio(engine: str) -> Column:
     return Column(TITLES[engine], lambda each: each.ratio(engine))
 
 
-def _error(heading: str, engine: str) -> Column:
-    return Column(heading, lambda each: each.timings[engine].nmse, ".0e", has_mean=False)
-
-
 def _microseconds(engine: str) -> Column:
     return Column(f"{TITLES[engine]}, µs", lambda each: 1e3 * each.timings[engine].median_ms, ".1f")
 
 
 _PEERS = (_ratio("onnxruntime"), _ratio("openvino"), Column("Faster peer", lambda each: each.lead))
 _SHARE = Column("Share of peak", lambda each: each.own.share_of_peak, ".0%")
-_NMSE = _error("NMSE", "foldwise")
+_NMSE = Column("NMSE", lambda each: each.own.nmse, ".0e", has_mean=False)
 
 
 def models(run: Run) -> Table:
@@ -46,27 +43,6 @@ def operations(run: Run) -> Table:
     return _timed("Operation", run, [_ratio("ggml"), *_PEERS, rate, peak, _SHARE, exact])
 
 
-def against_peers(run: Run) -> Table:
-    return _timed("Model", run, [*_PEERS, _NMSE])
-
-
-def pixels(run: Run) -> Table:
-    grown = growths(run.timings)
-
-    def multiple(heading: str, quantity: str) -> Column:
-        return Column(heading, lambda each: getattr(grown.get(each.case), quantity, None), ".1f", has_mean=False)
-
-    memory = Column("MiB", lambda each: each.own.memory_mib, ".1f", has_mean=False)
-    lead = Column("Faster peer", lambda each: each.lead, has_mean=False)
-    multiples = [multiple(f"{quantity.title()} grows by", quantity) for quantity in ("arithmetic", "time", "memory")]
-    return _timed("Model", run, [memory, lead, *multiples])
-
-
-def bf16(run: Run) -> Table:
-    errors = [_error("Foldwise's NMSE", "foldwise"), _error("OpenVINO's NMSE", "openvino")]
-    return _timed("Model", run, [_ratio("openvino"), *errors])
-
-
 def call(run: Run) -> Table:
     columns = [_microseconds(engine) for engine in ("foldwise", "onnxruntime", "openvino")]
     rows = [[title(case), *_cells(each, columns)] for case, each in compare(run.timings).items()]
@@ -74,12 +50,7 @@ def call(run: Run) -> Table:
 
 
 def footprint(run: Run) -> Table:
-    header = ["Model", "Cold, s", "From the cache, s", "Foldwise, MiB", "ONNX Runtime, MiB", "Without its arena, MiB"]
-    rows = []
-    for each in run.footprints:
-        mib = (each.foldwise_mib, each.onnxruntime_mib, each.onnxruntime_without_arena_mib)
-        rows.append([title(each.case), *(f"{value:.1f}" for value in (each.cold_seconds, each.cached_seconds, *mib))])
-    return Table(header, rows)
+    return Table(["Model", *HEADER], [[title(each.case), *each.cells] for each in run.footprints])
 
 
 def _timed(heading: str, run: Run, columns: Sequence[Column]) -> Table:
@@ -101,10 +72,6 @@ def _cells(comparison: Comparison, columns: Sequence[Column]) -> list[str]:
 TABLES: Mapping[str, Callable[[Run], Table]] = {
     "models": models,
     "operations": operations,
-    "one_thread": against_peers,
-    "batch8": against_peers,
-    "pixels": pixels,
-    "bf16": bf16,
     "footprint": footprint,
     "call": call,
 }

@@ -14,13 +14,6 @@ _TITLES = {
     "mobilenet_v2": "MobileNetV2",
     "wav2vec2_base": "wav2vec2-base, 4 s",
     "unet_3d": "3-D U-Net",
-    "resnet50_batch8": "ResNet-50, ONNX",
-    "nougat_encoder_batch8": "Nougat's encoder, 224x224",
-    "vae_decoder_batch8": "VAE decoder, 64x64",
-    "resnet50_224x224": "ResNet-50, 224x224",
-    "resnet50_448x1120": "ResNet-50, 448x1120",
-    "vae_80x80": "VAE decoder, 80x80",
-    "vae_160x400": "VAE decoder, 160x400",
     "conv7x7_3_64_224": "7x7 stride 2, 3 to 64, 224x224",
     "conv3x3_64_64_56": "3x3, 64 to 64, 56x56",
     "conv3x3_256_256_14": "3x3, 256 to 256, 14x14",
@@ -41,4 +34,4 @@ _TITLES = {
 
 
 def title(case: str) -> str:
-    return _TITLES.get(case) or _TITLES.get(case.removesuffix("_batch8"), case)
+    return _TITLES.get(case, case)

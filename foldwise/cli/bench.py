@@ -97,7 +97,8 @@ def print_profile(profile: Sequence[tuple[KernelInfo, float]]) -> None:
     from rich.table import Column, Table
 
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("ms", "share", "rate"))
-    table = Table("kernel", "schedule", *numbers, "from", "declined", box=box.SIMPLE_HEAD)
+    has_places = any(kernel.location for kernel, _ in profile)
+    table = Table("kernel", "schedule", *numbers, *["from"] * has_places, "declined", box=box.SIMPLE_HEAD)
     notes: dict[str, int] = {}  # many kernels share a reason, so each is written once
     total = sum(seconds for _, seconds in profile)
     for kernel, seconds in profile:
@@ -105,7 +106,9 @@ def print_profile(profile: Sequence[tuple[KernelInfo, float]]) -> None:
         rate = f"{work / max(seconds, 1e-9) / 1e9:.1f} {unit}"
         marks = [notes.setdefault(reason, len(notes) + 1) for reason in kernel.declined.split("; ") if reason]
         times = f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}"
-        table.add_row(kernel.name, kernel.schedule, *times, rate, kernel.location, " ".join(map(str, marks)))
+        table.add_row(
+            kernel.name, kernel.schedule, *times, rate, *[kernel.location] * has_places, " ".join(map(str, marks))
+        )
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)

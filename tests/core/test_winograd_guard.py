@@ -114,3 +114,32 @@ def test_ordinary_data_is_not_convolved_directly(winograd):
     spoiled = x * np.float32(2.0**90)
     is_same = model(spoiled) == model(x) * np.float32(2.0**90)
     assert is_same.mean(axis=1).max() < 0.8
+
+
+@pytest.mark.parametrize("padding", [(1, 1), (0, 0), (2, 1), (1, 0)], ids=str)
+def test_an_upsampled_image(padding, monkeypatch, tmp_path):
+    """A point is skipped only where pairs of equal pixels lie as that needs."""
+    monkeypatch.setattr(Backend, "knobs_for", lambda *_: {"winograd": "F(4,3)"})
+    monkeypatch.setenv("FOLDWISE_CACHE", str(tmp_path))
+    x, weights, skipped = random(1, 6, 7, 16), random(16, 16, 3, 3), []
+    monkeypatch.setattr("foldwise.schedules.cpu.winograd._clear_idle_points", spy(skipped))
+    first = int(padding == (0, 0))
+    image = ops.narrow(ops.repeat(ops.input("x", x.shape), (1, 2, 2, 1)), 1, first, 12 - 2 * first)
+    y = convolution.conv(ops.move_axis(image, 3, 1), ops.constant(weights), [Window(3, padding=padding)] * 2)
+    graph = Graph({"y": y})
+    np.testing.assert_allclose(fw.compile(graph)(x), fw.compile(graph, "reference")(x), atol=1e-3)
+    assert skipped == [{(0, 0): (True, False), (2, 1): (False, False)}.get(padding, (True, True))]
+
+
+def spy(seen):
+    from foldwise.schedules.cpu.winograd import _clear_idle_points as clear
+
+    return lambda scope, patches, *rest: seen.append(patches.is_doubled) or clear(scope, patches, *rest)
+
+
+def test_the_slices_of_a_deep_volume_are_shared_but_no_outlier_is(monkeypatch):
+    monkeypatch.setattr(Backend, "knobs_for", lambda *_: {"winograd": "F(4,3)"})
+    x, weights = random(2, 16, 9, 6, 7), random(16, 16, 3, 3, 3)
+    x[0, 3, 8, 2, 2], x[1, :, 0, 5, 6] = np.nan, 1e9
+    y = convolution.conv(ops.input("x", x.shape), ops.constant(weights), [Window(3, padding=(1, 1))] * 3)
+    assert_right(fw.compile(Graph({"y": y}))(x), x, weights)

@@ -55,13 +55,16 @@ def test_pytorch_computes_the_case(case, pair_of):
 @pytest.mark.external
 def test_cases_are_timed_and_one_that_fails_stops_no_other(pair_of, cuda, monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(gpu.GROUPS, "ops", [Matmul("broken", 2, -1, 2), MATMUL])
+    tuned = []
+    monkeypatch.setattr("foldwise.tune", lambda *_, records, **options: tuned.append(records.touch() or options))
     monkeypatch.setattr(sys, "argv", ["gpu", "ops", "--calls=2", "--eager-only", f"--json={tmp_path / 'out.json'}"])
     assert gpu.run_benchmarks(gpu.parse_arguments(), torch_device="cpu") == ["broken"]
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [(each["precision"], list(each["median_ms"])) for each in results] == [
-        ("f32", ["Foldwise", "eager"]),
-        ("f16", ["Foldwise", "eager"]),
+        ("f32", ["Foldwise", "eager", "tuned"]),
+        ("f16", ["Foldwise", "eager", "tuned"]),
     ]
+    assert tuned == [{"budget": 30, "precision": each} for each in ("f32", "f16")]
     assert "| vs eager |" in capsys.readouterr().out
 
 

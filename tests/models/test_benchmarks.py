@@ -161,17 +161,13 @@ def test_the_fma_loop_does_the_arithmetic_that_it_claims_on_every_thread():
 
 def test_bf16_is_not_measured_without_its_instructions(monkeypatch):
     monkeypatch.setattr(host, "has_bf16", lambda: False)
-    run = Agenda([MATMUL], Settings(precision="bf16"), ["foldwise"]).carry_out(rounds=1, budget=0)
-    assert "no bf16 instructions" in run.obstacle
-    assert not run.timings
+    with pytest.raises(BenchmarkError, match="no bf16 instructions"):
+        Agenda([MATMUL], Settings(precision="bf16"), ["foldwise"]).carry_out(rounds=1, budget=0)
 
 
-def test_batches_and_images_are_as_large_as_their_groups_say():
+def test_batches_are_as_large_as_their_group_says():
     assert {len(array) for case in GROUPS["batch8"] for array in case.inputs().values()} == {8}
     assert len(GROUPS["batch8"]) == len(GROUPS["models"] + GROUPS["unseen"])
-    for case in GROUPS["pixels"]:
-        assert case.inputs()["x"].size == 10 * case.baseline().inputs()["x"].size
-        assert case.onnx() != case.baseline().onnx()
 
 
 @pytest.mark.parametrize(
@@ -238,8 +234,7 @@ def test_each_share_is_of_the_peak_of_the_same_rounds(peers):
 
 
 @pytest.mark.external
-def test_the_footprint_sees_an_output_of_known_size_and_not_the_weights(peers):
-    measured = footprint.measure(Matmul("wide", 512, 512, 16384), Settings())
-    output_mib = weights_mib = 32
-    for mib in (measured.foldwise_mib - measured.arena_mib, measured.onnxruntime_without_arena_mib):
-        assert 0.8 * output_mib < mib < output_mib + weights_mib / 2
+def test_the_footprint_counts_the_weights(peers):
+    small, large = (footprint.measure(Matmul("wide", 1, 1024, columns), Settings()) for columns in (16, 16384))
+    for name in ("cold_mib", "cached_mib", "onnxruntime_mib"):
+        assert getattr(large, name) - getattr(small, name) > 0.8 * 64

@@ -18,9 +18,9 @@ from tests.support import REPOSITORY
 DOCS = REPOSITORY / "docs"
 
 
-def timings(case, *, gflop=1.0, baseline=None, mib=None, **ms):
+def timings(case, *, gflop=1.0, **ms):
     return [
-        Timing(case, engine, "f32", "1.0", each, each, 3, 1e-12, 1e3 * gflop / each, baseline, 200.0, mib)
+        Timing(case, engine, "f32", "1.0", each, each, 3, 1e-12, 1e3 * gflop / each, None, 200.0)
         for engine, each in ms.items()
     ]
 
@@ -35,17 +35,12 @@ RUNS = {
         timings("resnet50", foldwise=10, ggml=50, onnxruntime=30, openvino=20),
         timings("vit_base", foldwise=10, onnxruntime=8, openvino=12),
     ),
-    "operations": run(timings("matmul_1024", foldwise=4, exact=10, ggml=3, onnxruntime=8, openvino=6)),
-    "one_thread": run(
-        timings("vit_base", foldwise=10, onnxruntime=11, openvino=12), settings=Settings(1), failed=["swin_tiny"]
+    "operations": run(
+        timings("matmul_1024", foldwise=4, exact=10, ggml=3, onnxruntime=8, openvino=6),
+        settings=Settings(1),
+        failed=["swin_tiny"],
     ),
-    "batch8": run(timings("vit_base_batch8", foldwise=80, onnxruntime=88, openvino=96)),
-    "pixels": run(
-        timings("small", mib=2, foldwise=1, onnxruntime=2, openvino=2),
-        timings("large", gflop=10, baseline="small", mib=18, foldwise=12, onnxruntime=24, openvino=24),
-    ),
-    "bf16": run(obstacle="bf16 cannot be measured here."),
-    "footprint": run(footprints=[Footprint("vit_base", 31, 2, 3, 4, 9, 3)]),
+    "footprint": run(footprints=[Footprint("vit_base", 31, 2, 9, 4, 3)]),
     "call": run(timings("trivial", foldwise=0.005, onnxruntime=0.006, openvino=0.02)),
 }
 
@@ -79,9 +74,9 @@ def test_a_record_renders_to_the_same_page_and_chart_every_time(record_path):
     assert versions[0] == versions[1]
     text, chart = versions[0]
     assert "1.26x the speed" in block(text, "summary")
-    assert "A made-up processor, 1 thread" in block(text, "one_thread")
-    assert "These failed, and have no figures: Swin-tiny." in block(text, "one_thread")
-    assert text.split("## Tuning")[1] == committed_page().split("## Tuning")[1]
+    assert "A made-up processor, 1 thread" in block(text, "operations")
+    assert "These failed, and have no figures: Swin-tiny." in block(text, "operations")
+    assert block(text, "tuning") == block(committed_page(), "tuning")
     assert ElementTree.fromstring(chart).tag.endswith("svg")
 
 
@@ -97,41 +92,19 @@ def test_an_operation_has_both_shares_of_the_peak():
     assert rows(RUNS, "operations")[0][-4:] == ["250", "200", "125%", "50%"]
 
 
-def test_time_and_memory_grow_beside_the_arithmetic():
-    assert [row[-3:] for row in rows(RUNS, "pixels")] == [["-", "-", "-"], ["10.0", "12.0", "9.0"]]
-
-
 def test_every_loss_is_listed():
     assert rows(RUNS, "losses") == [
         ["ViT-base", "`models`", "ONNX Runtime", "0.800"],
         ["Matmul of two inputs, 1024 cubed", "`operations`", "ggml", "0.750"],
-        ["ViT-base", "`footprint`", "ONNX Runtime without its arena, in memory", "0.750"],
+        ["ViT-base", "`footprint`", "ONNX Runtime, in memory", "0.750"],
     ]
 
 
-def test_an_aim_is_met_only_if_every_case_was_measured_and_meets_it():
-    aims = {text: rest for text, _, *rest in rows(RUNS, "aims")}
-    assert aims["ResNet-50 against ggml"] == ["5.00", "yes"]
-    assert aims["ViT-base"] == ["0.80", "no"]
-    assert aims["Swin-tiny"] == aims["bf16's NMSE over OpenVINO's"] == ["-", "not measured"]
-    assert aims["Each model on one thread"] == ["1.10", "unknown: a case failed"]
-    assert aims["Growth of time over that of arithmetic"] == ["1.20", "no"]
-    assert aims["Each model's cold compile, s"] == ["31.0", "no"]
-    assert aims["A call to a trivial graph, µs"] == ["5.0", "yes"]
-
-
-def test_bf16_shows_both_errors_or_else_no_figure():
-    assert block(page.filled(committed_page(), RUNS), "bf16").strip() == "bf16 cannot be measured here."
-    own, theirs = timings("vit_base", foldwise=10, openvino=5)
-    measured = {"bf16": run([own, replace(theirs, nmse=1e-4)], settings=Settings(precision="bf16"))}
-    assert rows(measured, "bf16")[0] == ["ViT-base", "10.00", "0.50", "1e-12", "1e-04"]
-
-
 def test_a_section_replaces_only_itself(record_path):
-    record.write_runs(record_path, {"call": RUNS["batch8"], "pixels": RUNS["pixels"]})
+    record.write_runs(record_path, {"call": RUNS["models"], "footprint": RUNS["footprint"]})
     record.write_runs(record_path, {"call": RUNS["call"]})
     runs = record.read(record_path)
-    assert runs == {"call": RUNS["call"], "pixels": RUNS["pixels"]}
+    assert runs == {"call": RUNS["call"], "footprint": RUNS["footprint"]}
     assert block(page.filled(committed_page(), runs), "models") == block(committed_page(), "models")
 
 

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import foldwise as fw
+from foldwise.compiler import ops
+from foldwise.compiler.ir import DType, Graph
+from foldwise.compiler.kernels.packing import SafeWords
+from foldwise.compiler.nn.integer_products import centred
 from foldwise.schedules.cpu.machine import INSTRUCTION_SETS
 from tests.onnx.support import parse
 from tests.quantised import integers
@@ -142,3 +146,13 @@ def test_weights_that_are_not_integers_are_refused():
     text = "g (uint8[2,4] a) => (float[2,3] y) { y = com.microsoft.QGemm(a, s, z, w, s, z) }"
     with pytest.raises(fw.ShapeError, match=r"integers of one type, but found f32\[4,3\]"):
         fw.compile(parse(text, s=np.float32(1), z=np.uint8(0), w=random(4, 3)))
+
+
+@pytest.mark.parametrize(("weight", "one_more", "words"), [(16, 0, 4), (-16, 0, 4), (16, 1, 1), (64, 0, 1), (64, 1, 0)])
+def test_sums_in_16_bits_are_exact_up_to_their_limit(weight, one_more, words):
+    weights, x = np.full((64, 20), weight, np.int8), np.full((7, 64), 255, np.uint8)
+    weights[37, 11] += one_more
+    SafeWords(64).write(weights[None], found := np.zeros(1, np.uint8))
+    y = ops.matmul(centred(ops.input("x", x.shape, DType.u8), None), centred(ops.constant(weights), None))
+    assert found == words
+    np.testing.assert_array_equal(fw.compile(Graph({"y": y}))(x), x.astype(int) @ weights)

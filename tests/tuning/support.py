@@ -110,7 +110,7 @@ def products(*widths):
     return Graph({f"y{number}": ops.matmul(x, w) for number, (x, w) in enumerate(zip(inputs, weights, strict=True))})
 
 
-def tune(script, path, graph=None, *, builders=None, stations=None, backend=None, budget=None):
+def tune(script, path, graph=None, *, builders=None, stations=None, backend=None, budget=None, **options):
     """By default the budget is ample, and the run ends when it has seen every candidate."""
     records, backend = Records(path), backend or ScriptedBackend(script)
     records.append([])
@@ -118,7 +118,7 @@ def tune(script, path, graph=None, *, builders=None, stations=None, backend=None
     backend = backend.with_choices(records.choices(backend.settings, processor_name()))
     budget = budget or Budget(time.monotonic(), 1000)
     with Lab(builders or [InProcess()], stations or [InProcess()]) as lab:
-        return tune_graph(graph or products(10), backend, lab, records, budget, progress=False)
+        return tune_graph(graph or products(10), backend, lab, records, budget, progress=False, **options)
 
 
 def recorded(path):

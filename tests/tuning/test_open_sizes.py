@@ -21,6 +21,12 @@ def test_the_choice_is_kept_and_the_report_gives_the_sizes(path):
     assert "Open sizes were measured at rows=128" in str(report)
 
 
+def test_samples_give_the_sizes(path):
+    samples = [{"x": random(rows, 6)} for rows in (9, 3, 40)]
+    assert tune(Script({"b3": 0.5}), path, product(), samples=samples).sizes == {"rows": 9}
+    assert tune(Script(), path, product()).resumed == 0
+
+
 def test_sizes_whose_usual_values_do_not_suit_the_model_need_numbers(path):
     x, y = ops.input("x", ("m",)), ops.input("y", ("n",))
     graph = Graph({"z": ops.add(ops.narrow(x, 0, 1, y.size), y)})

@@ -47,13 +47,14 @@ class WholeModelSearch:
 
     def _try_strategy(self, change: Knobs) -> None:
         best = self._best
-        self._bench.show("trying " + ", ".join(f"{name}={option}" for name, option in change.items()))
         choices = {model_key(best.graph): best.backend.strategy_for(best.graph).changed(change).knobs}
         backend = best.backend.with_choices({**best.backend.choices, **choices})
         with forks.delayed():
             program = plan_program(best.graph, backend)
-        is_new = [kernel_key(step.kernel) for step in program.steps] != best.keys
-        if is_new and self._keep(self._bench.build(best.graph, backend, program), choices):
+        if [kernel_key(step.kernel) for step in program.steps] == best.keys:
+            return
+        self._bench.show("trying " + ", ".join(f"{name}={option}" for name, option in change.items()))
+        if self._keep(self._bench.build(best.graph, backend, program), choices):
             self.choices |= change
 
     def _sweep(self, knob: str) -> None:
