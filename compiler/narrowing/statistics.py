@@ -70,4 +70,5 @@ def observer(graph: Graph, inputs: Iterable[Node]) -> Graph:
         places = ops.apply("rem", ops.mul(ops.iota((_ROWS_SEEN,), 0), _SCATTERING), rows.shape[0])
         outputs[str(number)] = ops.cast(ops.take(rows, places, 0), DType.f32)
     signature = replace(graph.signature, outputs={name: y.type for name, y in outputs.items()})
-    return Graph(outputs, [*graph.inputs.values(), *graph.states.values()], {}, signature).starting_from(graph.starts)
+    sources = [*graph.inputs.values(), *graph.states.values()]
+    return Graph(outputs, sources, graph.updates, signature).starting_from(graph.starts)

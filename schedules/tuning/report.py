@@ -52,6 +52,8 @@ class ChosenArithmetic:
     fitted_errors: Sequence[float]
     checked_errors: Sequence[float]
     """The NMSE of each sample's worst output: of those that it was fitted to, and of the others."""
+    was_hurried: bool
+    """Whether the budget left no time for some arithmetic or attempt."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ class TuningReport:
                 f"NMSE: at most {fitted} sample(s) that it was fitted to, and {checked} held back. "
                 f"{chosen.max_error:g} is allowed."
             )
+            lines += ["The budget was too short to try everything."] * chosen.was_hurried
         if self.sizes:
             listed = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
             lines.append(f"Open sizes were measured at {listed}.")

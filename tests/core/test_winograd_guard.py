@@ -1,5 +1,7 @@
 """Each output of Winograd's convolution answers only to its own window, against NumPy in f64."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,7 +11,9 @@ from foldwise.compiler import ops
 from foldwise.compiler.ir import Graph
 from foldwise.compiler.nn import convolution
 from foldwise.compiler.ops import Window
+from foldwise.compiler.stages import lower, optimise
 from foldwise.schedules.backend import Backend
+from foldwise.schedules.cpu.winograd.patches import Patches
 from tests.support import random
 
 IMAGE, FILTERS = (2, 32, 13, 15), (40, 32, 3, 3)
@@ -116,25 +120,30 @@ def test_ordinary_data_is_not_convolved_directly(winograd):
     assert is_same.mean(axis=1).max() < 0.8
 
 
-@pytest.mark.parametrize("padding", [(1, 1), (0, 0), (2, 1), (1, 0)], ids=str)
-def test_an_upsampled_image(padding, monkeypatch, tmp_path):
-    """A point is skipped only where pairs of equal pixels lie as that needs."""
+def upsampled_convolution(first, rows, padding):
+    image = ops.narrow(ops.repeat(ops.input("x", (1, 8, 7, 16)), (1, 2, 2, 1)), 1, first, rows)
+    windows = [Window(3, padding=padding), Window(3, padding=(1, 1))]
+    return Graph({"y": convolution.conv(ops.move_axis(image, 3, 1), ops.constant(random(16, 16, 3, 3)), windows)})
+
+
+@pytest.mark.parametrize(("first", "rows", "padding"), [(0, 14, (1, 1)), (1, 10, (0, 0)), (0, 13, (1, 1))], ids=str)
+def test_an_upsampled_image(first, rows, padding, monkeypatch):
     monkeypatch.setattr(Backend, "knobs_for", lambda *_: {"winograd": "F(4,3)"})
-    monkeypatch.setenv("FOLDWISE_CACHE", str(tmp_path))
-    x, weights, skipped = random(1, 6, 7, 16), random(16, 16, 3, 3), []
-    monkeypatch.setattr("foldwise.schedules.cpu.winograd._clear_idle_points", spy(skipped))
-    first = int(padding == (0, 0))
-    image = ops.narrow(ops.repeat(ops.input("x", x.shape), (1, 2, 2, 1)), 1, first, 12 - 2 * first)
-    y = convolution.conv(ops.move_axis(image, 3, 1), ops.constant(weights), [Window(3, padding=padding)] * 2)
-    graph = Graph({"y": y})
+    graph, x = upsampled_convolution(first, rows, padding), random(1, 8, 7, 16)
     np.testing.assert_allclose(fw.compile(graph)(x), fw.compile(graph, "reference")(x), atol=1e-3)
-    assert skipped == [{(0, 0): (True, False), (2, 1): (False, False)}.get(padding, (True, True))]
 
 
-def spy(seen):
-    from foldwise.schedules.cpu.winograd import _clear_idle_points as clear
-
-    return lambda scope, patches, *rest: seen.append(patches.is_doubled) or clear(scope, patches, *rest)
+def test_a_point_is_skipped_only_if_every_patch_has_its_pixels_in_pairs():
+    skipped = 0
+    for first, rows, before, after in itertools.product((0, 1), range(9, 15), range(3), range(3)):
+        kernel = lower(optimise(upsampled_convolution(first, rows, (before, after)))).steps[-1].kernel
+        sources = [*[None] * before, *((first + row) // 2 for row in range(rows)), *[None] * 12]
+        for size in (2, 4, 6):
+            if Patches(kernel, kernel.anchor, size).is_doubled[0]:
+                covered = -(-kernel.anchor.output_image[0] // size) * size
+                assert sources[1 : covered + 1 : 2] == sources[2 : covered + 1 : 2], (first, rows, before, after, size)
+                skipped += 1
+    assert skipped > 50
 
 
 def test_the_slices_of_a_deep_volume_are_shared_but_no_outlier_is(monkeypatch):

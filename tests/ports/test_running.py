@@ -17,6 +17,7 @@ from tests.onnx.support import parse
 from tests.ports import graphs, spellings
 from tests.ports.support import SANITIZERS, Port, run
 from tests.support import nmse, random
+from tests.tuning.test_arithmetics import activations, narrowed
 
 pytestmark = pytest.mark.external
 
@@ -168,3 +169,12 @@ def test_a_quantised_layer_whose_sums_pass_2_to_the_24(tmp_path):
         y = Conv<pads=[1,1,1,1]>(a, b) }"""
     source = parse(text, s=np.float32(0.01), w=np.full((3, 256, 3, 3), 120, np.int8))
     assert_agrees(source, tmp_path, {"x": 2 + random(1, 256, 4, 4) / 4})
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("int8", "matmul"), ("int8", "strided"), ("int8", "padded"), ("q4_0", "matmul"), ("bf16", "padded")],
+)
+def test_a_narrowed_layer_keeps_its_arithmetic(tmp_path, name, kind):
+    graph, layer = narrowed(name, kind)
+    assert_agrees(graph, tmp_path, {"x": activations(*layer.x.shape, seed=2)}, error=1e-7)

@@ -85,6 +85,22 @@ def test_a_sample_that_was_held_back_can_veto(path, tmp_path):
     assert [each.arithmetic for each in report.arithmetic.layers] == ["unchanged"]
 
 
+def test_an_error_that_reaches_only_the_state_counts(path, tmp_path):
+    total = ops.state("total", (4, 16), DType.f32)
+    step = ops.matmul(ops.input("x", (4, 32)), ops.constant(random(32, 16)))
+    graph = Graph({"y": ops.neg(total)}, updates={total: ops.add(total, step)})
+    options = {"samples": [{"x": random(4, 32, seed=seed)} for seed in range(3)], "output": tmp_path / "net.fw"}
+    for max_error, chosen in ((1e-7, "unchanged"), (1e-2, "int8")):
+        report = tune(None, path, graph, backend=TimedByRule(bytes=0.5), max_error=max_error, **options)
+        assert [each.arithmetic for each in report.arithmetic.layers] == [chosen]
+
+
+def test_samples_that_show_no_error_allow_none(path, tmp_path):
+    options = {"samples": [{"x": np.zeros((5, 32))}] * 3, "max_error": 1e-2, "output": tmp_path / "net.fw"}
+    report = tune(None, path, two_layers(), backend=TimedByRule(bytes=0.5), **options)
+    assert {each.arithmetic for each in report.arithmetic.layers} == {"unchanged"}
+
+
 def attention():
     q, k, v = (ops.input(name, (2, 8, 8)) for name in "qkv")
     return Graph({"y": ops.matmul(normalization.softmax(ops.matmul(q, k)), v)})
@@ -113,6 +129,7 @@ def test_a_strategy_that_wins_only_once_is_not_kept(path, monkeypatch):
     [
         ({"z": np.ones((2, 32))}, r"sample 2: the model takes the inputs \['x'\]"),
         ({"x": np.ones((2, 5))}, r"sample 2: input 'x' has shape \(2, 5\)"),
+        ({"x": np.full((2, 32), np.nan)}, "sample 2: input 'x' holds NaN"),
         ("absent.npz", "absent.npz"),
     ],
 )

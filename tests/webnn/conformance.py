@@ -14,7 +14,6 @@ import numpy as np
 
 import foldwise as fw
 from foldwise.frontends import webnn
-from tests.support import REPOSITORY
 
 # The cases that do not pass, by their name or by a tag that the data gives them.
 KNOWN_MISSES = {
@@ -147,7 +146,7 @@ def report(kind, cases, failure_of):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default="cpu")
-    parser.add_argument("--data", type=Path, default=REPOSITORY.parent / "shared" / "webnn")
+    parser.add_argument("--data", type=Path, required=True, help="the folder of the vectors")
     parser.add_argument("--shard", default="1/1", metavar="K/N", help="run every Nth case, from the Kth on")
     parser.add_argument("--operator", action="append", help="run only this file's cases; may be repeated")
     options = parser.parse_args()

@@ -37,7 +37,8 @@ class Chooser:
         self._bench, self._untuned, self._max_error = bench, untuned, max_error
         self._fitted = len(bench.calls) - math.ceil(len(bench.calls) / 3)
         """How many calls it fits to. The later ones only check."""
-        self._expected = list(map(bench.runner(untuned), bench.calls))
+        self._expected = bench.runner(untuned)(bench.calls)
+        self._is_hurried = False
         with forks.delayed():
             fused = optimise(untuned.graph, exact=bench.backend.precision == "exact", skip=["fuse-attention"])
         self._graph = _with_places_apart(fused)
@@ -64,10 +65,12 @@ class Chooser:
             title = f"{layer.node.op.mnemonic} {'x'.join(map(str, layer.node.operands[1].shape[1:]))}"
             layers.append(TunedLayer(layer.node.loc, title, name, old.seconds, new.seconds, new.error / total))
         fitted, checked = errors[: self._fitted], errors[self._fitted :]
-        return version, ChosenArithmetic(layers, before / after, self._max_error, fitted, checked)
+        return version, ChosenArithmetic(layers, before / after, self._max_error, fitted, checked, self._is_hurried)
 
-    def _has_time(self, share: float, for_seconds: float = 0) -> bool:
-        return self._bench.budget.elapsed + for_seconds < share * self._bench.budget.seconds
+    def _has_time(self, share: float) -> bool:
+        has_time = self._bench.budget.elapsed < share * self._bench.budget.seconds
+        self._is_hurried |= not has_time
+        return has_time
 
     def _observe(self, layers: Sequence[Layer]) -> dict[Layer, Fit]:
         """A layer with anything that is not finite stays as it is."""
@@ -78,9 +81,9 @@ class Chooser:
         if not sharing:
             return {}
         run = self._bench.runner(self._bench.build(observer(self._graph, sharing)))
-        seen = map(np.concatenate, zip(*map(run, self._bench.calls[: self._fitted]), strict=True))
+        seen = map(np.concatenate, zip(*run(self._bench.calls[: self._fitted]), strict=True))
         fits: dict[Layer, Fit] = {}
-        for group, rows in zip(sharing.values(), seen, strict=True):
+        for group, rows in zip(sharing.values(), seen, strict=False):
             fits |= dict.fromkeys(group, Fit.of(group, rows)) if np.isfinite(rows).all() else {}
         return {layer: fits[layer] for layer in layers if layer in fits}
 
@@ -133,18 +136,17 @@ class Chooser:
         bench.show("measuring each layer's error")
         run = bench.runner(bench.build(self._gated(choices)))
 
-        def error_of(numbers: Sequence[int], call: int) -> float:
+        def error_of(numbers: Sequence[int], calls: int) -> float:
             gates = np.isin(np.arange(len(layers)), numbers)
-            return nmse(run({**bench.calls[call], _GATES: gates}), self._expected[call])
+            return fmean(map(nmse, run([{**call, _GATES: gates} for call in bench.calls[:calls]]), self._expected))
 
-        calls = sorted(range(self._fitted), key=lambda call: -sum(each.size for each in bench.calls[call].values()))
         start = time.monotonic()
-        error_of([], calls[0])
+        error_of([], 1)
         runs = int((_PROBED_BY * bench.budget.seconds - bench.budget.elapsed) / (time.monotonic() - start))
-        calls = calls[: min(max(runs // len(layers), 1), _MOST_PROBED_CALLS)]
+        calls = min(max(runs // len(layers), 1), _MOST_PROBED_CALLS, self._fitted)
         errors: dict[Layer, float] = {}
         for group in np.array_split(np.arange(len(layers)), min(max(runs, 1), len(layers))):
-            error = fmean(error_of(group.tolist(), call) for call in calls)
+            error = error_of(group.tolist(), calls) or math.inf  # with none at all, the samples do not show it
             errors |= {layers[number]: error / len(group) for number in group}
         return errors
 
@@ -174,7 +176,7 @@ class Chooser:
             bench.show(f"checking {len(choices)} narrowed layers")
             tried.append(choices)
             version = bench.build(self._narrowed(choices))
-            errors = list(map(nmse, map(bench.runner(version), bench.calls), self._expected))
+            errors = list(map(nmse, bench.runner(version)(bench.calls), self._expected))
             worst = max(*errors, fmean(errors) + 2 * stdev(errors)) if math.isfinite(sum(errors)) else math.inf
             if worst <= target:
                 best, most_saved = (version, choices, errors), saved

@@ -43,4 +43,7 @@ def _read(sample: Sample, names: Sequence[str]) -> Mapping[str, Any]:
 def _conformed(arrays: Mapping[str, Any], signature: Signature) -> Call:
     sizes = signature.sizes_of(arrays)
     signature.check_admits({symbol.name: size for symbol, size in sizes.items()})
-    return {name: conform(name, arrays[name], each) for name, each in signature.substitute(sizes).inputs.items()}
+    call = {name: conform(name, arrays[name], each) for name, each in signature.substitute(sizes).inputs.items()}
+    if spoilt := [name for name, array in call.items() if np.isnan(array).any()]:
+        raise ArgumentError(f"input {spoilt[0]!r} holds NaN, but errors can be measured only on numbers")
+    return call

@@ -100,7 +100,7 @@ class WholeModelSearch:
             gains.append(before / after)
         is_rounded = any(each.schedule.startswith(("bytes", "int8")) for each in version.compiled)
         most = _MOST_NARROW_NMSE if is_rounded else _MOST_NMSE.get(bench.backend.precision, _MOST_NARROW_NMSE)
-        if nmse(bench.runner(version)(bench.calls[0]), self._expected) > most:
+        if nmse(bench.runner(version)(bench.calls[:1])[0], self._expected) > most:
             return False
         self._best, self.speed_up = version, self.speed_up * min(gains)
         where = {**asdict(bench.backend.settings), "processor": require(bench.lab, processor_name)}
@@ -112,4 +112,4 @@ class WholeModelSearch:
 
     @cached_property
     def _expected(self) -> Outputs:
-        return self._bench.runner(self._first)(self._bench.calls[0])
+        return self._bench.runner(self._first)(self._bench.calls[:1])[0]

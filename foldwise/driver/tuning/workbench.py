@@ -27,6 +27,7 @@ _SAMPLING_SHARE, _MOST_SAMPLING_SECONDS = 0.008, 3.0  # for each version
 _FEWEST_ROUNDS = 4
 
 Outputs = list[Array]
+"""Those of a call, and then the states that it leaves."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,6 @@ class Workbench:
     budget: Budget
     show: Callable[[str], None]
     calls: Sequence[Call] = ()
-    build_seconds: float = 0.0
-    """The longest that a version has taken."""
     profile_seconds: float = 0.0
     """What the latest profile took for each version."""
     _store: WeightStore = field(default_factory=WeightStore)
@@ -63,13 +62,12 @@ class Workbench:
         return [ordered[round(at)] for at in np.linspace(0, len(ordered) - 1, min(len(ordered), _MOST_TIMED_CALLS))]
 
     def build(self, graph: Graph, backend: Backend | None = None, program: Program | None = None) -> Version:
-        backend, start = backend or self.backend, time.monotonic()
+        backend = backend or self.backend
         with forks.delayed():
             program = program or plan_program(graph, backend)
             compiled = compile_steps(program, backend)
             # A station needs no recipe, and one that was sent would bring its source along.
             executable = replace(backend.complete(link(program, compiled, self._store)), recipes=())
-        self.build_seconds = max(self.build_seconds, time.monotonic() - start)
         return Version(graph, backend, program, compiled, executable)
 
     def profile(self, *versions: Version) -> list[list[float]]:
@@ -86,17 +84,20 @@ class Workbench:
         self.profile_seconds = (time.monotonic() - start) / len(versions)
         return profiles
 
-    def runner(self, version: Version) -> Callable[[Call], Outputs]:
-        """Each call starts from the model's first state. Stations only time, so this machine computes."""
+    def runner(self, version: Version) -> Callable[[Sequence[Call]], list[Outputs]]:
+        """It makes calls in turn, from the model's first state. Stations only time, so this machine computes."""
         if self.lab.is_remote:
             version = self.build(version.graph, CpuBackend("", 1, self.backend.precision))
         general, starts = version.backend.load(version.executable), version.graph.starts
 
-        def run(call: Call) -> Outputs:
-            executor, inputs, states = fitted(general, call)
-            for name, state in zip(executor.signature.states, states, strict=True):
+        def run(calls: Sequence[Call]) -> list[Outputs]:
+            states, results = list(map(general.new_state, general.signature.states.values())), []
+            for name, state in zip(general.signature.states, states, strict=True):
                 state[...] = starts[name].read() if name in starts else 0
-            return executor.run(inputs, states)
+            for call in calls:
+                executor, inputs, _ = fitted(general, call)
+                results.append([*executor.run(inputs, states), *(state.copy() for state in states)])
+            return results
 
         return run
 

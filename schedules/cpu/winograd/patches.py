@@ -63,10 +63,10 @@ class Patches:
         return self._is_doubled(len(self.conv.image) - 2), self._is_doubled(len(self.conv.image) - 1)
 
     def _is_doubled(self, axis: int) -> bool:
-        image, length, before = self.kernel.operands[0], self.conv.image[axis], self.conv.padding[axis][0]
+        image, length, (before, after) = self.kernel.operands[0], self.conv.image[axis], self.conv.padding[axis]
         if before not in (0, 1) or not provably(length >= 2 + (first := 1 - before)):
             return False
-        if not (divides(2, length - first) or divides(self.size, length - first - 1)):
+        if not (divides(2, length - first) or (after == 0 and divides(self.size, length - first - 1))):
             return False  # a pair would be half padding
         item, channel, pair = Loop("item", image.shape[0]), self.channel, Loop("pair", (length - first) // 2)
         place = [Loop(f"axis{number}", size).index for number, size in enumerate(self.conv.image)]
