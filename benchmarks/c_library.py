@@ -15,11 +15,13 @@ from pathlib import Path
 import numpy as np
 
 import foldwise as fw
-from benchmarks import engines, host
+from benchmarks import engines
 from benchmarks.__main__ import positive
 from benchmarks.case import F32_TOLERANCE, BenchmarkError, Case
 from benchmarks.catalogue import CASES
 from benchmarks.engines import Settings
+from benchmarks.page import publish
+from benchmarks.page.titles import title
 from benchmarks.report import Table
 from benchmarks.timing import check
 
@@ -107,7 +109,7 @@ def speed(case: Case, folder: Path, expected: Sequence[np.ndarray], threads: int
     check("the library", outputs, expected, F32_TOLERANCE)
     check("fw.load", list(model.run(inputs).values()), expected, F32_TOLERANCE)
     least, median = ([statistic(each) for each in times] for statistic in (min, statistics.median))
-    return [case.name, *(f"{1e3 * each:.2f}" for each in least), *(f"{a / b:.3f}" for a, b in (least, median))]
+    return [title(case.name), *(f"{1e3 * each:.2f}" for each in least), *(f"{b / a:.2f}" for a, b in (least, median))]
 
 
 def first_answer(
@@ -133,7 +135,7 @@ def first_answer(
         results.append([ours, [seconds, kib], [answered - imported, kib - imports_kib]])
     titles = ("The example", "ONNX Runtime, in Python", "The same, less Python and its imports")
     medians = zip(titles, np.median(results, axis=0), strict=True)
-    return [[title, f"{1e3 * seconds:.0f}", f"{kib / 1024:.0f}"] for title, (seconds, kib) in medians]
+    return [[name, f"{1e3 * seconds:.0f}", f"{kib / 1024:.0f}"] for name, (seconds, kib) in medians]
 
 
 def main() -> None:
@@ -141,6 +143,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="CASE", help="the first is also started")
     parser.add_argument("--threads", type=positive, default=Settings.threads)
     parser.add_argument("--rounds", type=positive, default=10)
+    parser.add_argument("--render", type=Path, metavar="PAGE", help="write the tables into this page")
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]}")
@@ -152,9 +155,11 @@ def main() -> None:
             fw.export(case.onnx(), folder := Path(name), name="net", threads=options.threads)
             starts = starts or first_answer(case, folder, expected, options.threads, options.rounds)
             speeds.append(speed(case, folder, expected, options.threads, options.rounds))
-    print(f"{host.cpu()}, {options.threads} threads.\n")
-    print(Table(["Case", "Library, ms", "fw.load, ms", "Ratio of the least", "Of the medians"], speeds), end="\n\n")
-    print(Table([f"{options.cases[0]}, from start to exit", "ms", "Peak MiB"], starts))
+    tables = {
+        "library": Table(["Model", "C library, ms", "`fw.load`, ms", "Ratio", "Of the medians"], speeds),
+        "first answer": Table([f"{title(options.cases[0])}, from start to exit", "ms", "Peak, MiB"], starts),
+    }
+    publish(tables, options.threads, options.render)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import foldwise as fw
-from benchmarks import ggml_forms, host, native_ggml
+from benchmarks import ggml_forms, native_ggml
 from benchmarks.__main__ import positive
 from benchmarks.case import F16_TOLERANCE, F32_TOLERANCE, Arrays, BenchmarkError, Variant
 from benchmarks.catalogue import CASES
 from benchmarks.engines import Settings, onnxruntime
+from benchmarks.page import publish
 from benchmarks.peer_cache import run
 from benchmarks.report import Table
 from benchmarks.timing import check
@@ -51,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.port", description=__doc__)
     parser.add_argument("--threads", type=positive, default=Settings.threads)
     parser.add_argument("--rounds", type=positive, default=15)
+    parser.add_argument("--render", type=Path, metavar="PAGE", help="write the table into this page")
     options = parser.parse_args()
     (case := CASES["resnet50"]).fetch()
     inputs, version = case.inputs(), ggml_forms.fair_version()
@@ -72,10 +74,10 @@ def main() -> None:
             times[name].append(time.perf_counter() - start)
     best = min(min(times[name]) for name in by_hand)
     rows = [
-        [name, f"{1e3 * min(all):.1f}", f"{min(all) / best:.2f}", f"{errors[name]:.0e}"] for name, all in times.items()
+        [name, f"{1e3 * min(all):.1f}", f"{best / min(all):.2f}", f"{errors[name]:.0e}"] for name, all in times.items()
     ]
-    table = Table(["ResNet-50", "ms", "Ratio to the best by hand", "NMSE"], rows)
-    print(f"{host.cpu()}, {options.threads} threads, ggml {version}.\n\n{table}")
+    table = Table(["ResNet-50", "ms", "Over the best by hand", "NMSE"], rows)
+    publish({"port": table}, options.threads, options.render, f"ggml {version}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from foldwise.compiler.ir import DType, Scalar
 from foldwise.compiler.kernels.expressions import Call, Expr, Literal, call, cast
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def with_short_roundings(value: Expr) -> Expr:
@@ -15,7 +15,7 @@ def _without_the_byte(expr: Expr) -> Expr:
     match expr:
         case Call(function="sub", args=[Call(DType.f32, "cast", args=[byte]), Literal(value=taken_off)]):
             if (found := _steps_of(byte)) and found[1] == taken_off:
-                return call("sub", call("add", found[0], _number(_ROUNDER)), _number(_ROUNDER))
+                return call("sub", call("add", found[0], _number(ROUNDER)), _number(ROUNDER))
     return expr
 
 
@@ -23,7 +23,7 @@ def _by_adding(expr: Expr) -> Expr:
     if not (found := _steps_of(expr)):
         return expr
     steps, zero = found
-    bits = Call(DType.u32, "from_bits", args=(call("add", steps, _number(_ROUNDER)),))
+    bits = Call(DType.u32, "from_bits", args=(call("add", steps, _number(ROUNDER)),))
     return call("add", cast(bits, expr.dtype), Literal(expr.dtype, zero))
 
 

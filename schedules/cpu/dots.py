@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from foldwise.compiler.codegen.terms import Term, bits_as, convert, lanes_of, like, select
 from foldwise.compiler.ir import DType
+from foldwise.compiler.kernels.roundings import ROUNDER
 from foldwise.schedules.cpu.machine import InstructionSet
 from foldwise.schedules.cpu.math import intrinsic, pick
 from foldwise.schedules.cpu.vectors import VectorScope
 from foldwise.schedules.cpu.words import add_byte_dots, instruction, viewed
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LEAST_PEAK = 1e-30  # the reciprocal of a much smaller one is not finite
 _GREATEST_QUANT = 127
 
@@ -96,9 +96,9 @@ class ShortSums(NarrowSums):
         peak = _peak(scope, spans)
         # Each multiplier is rounded up, to between 1 and the greatest.
         nudged = bind(
-            scope.arithmetic.fma(spans, _ratio(self._GREATEST_MULTIPLIER - 0.02, peak), like(spans, 0.51)) + _ROUNDER
+            scope.arithmetic.fma(spans, _ratio(self._GREATEST_MULTIPLIER - 0.02, peak), like(spans, 0.51)) + ROUNDER
         )
-        gains = bind(_ratio(self._GREATEST_MULTIPLIER * self._GREATEST_SPAN, peak) / (nudged - _ROUNDER))
+        gains = bind(_ratio(self._GREATEST_MULTIPLIER * self._GREATEST_SPAN, peak) / (nudged - ROUNDER))
         words, sums = _nearest(scope, x, pick([gains, gains], range(2 * half)), 2 * self.chains)
         multipliers = bind(convert(pick([bits_as(nudged, "int32")], range(0, half, 2)), "int16"))
         total = bind(scope.fold_lanes("add", DType.i32, convert(sums, "int32") * convert(multipliers, "int32")))
@@ -134,7 +134,7 @@ def _ratio(target: float, peak: Term) -> Term:
 def _nearest(scope: VectorScope, x: Term, gain: Term, count: int) -> tuple[Term, Term]:
     """`x * gain` as words of bytes, and those summed to `count` half-words."""
     bind = scope.function.bind
-    nearest = scope.arithmetic.fma(x, bind(gain), like(x, _ROUNDER))
+    nearest = scope.arithmetic.fma(x, bind(gain), like(x, ROUNDER))
     words = bind(viewed(convert(bits_as(nearest, "int32"), "int8"), "int32"))
     sums = bind((viewed(viewed(words, "uint16") << 8, "int16") >> 8) + (viewed(words, "int16") >> 8))
     while lanes_of(sums) > count:
