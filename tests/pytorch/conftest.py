@@ -20,5 +20,10 @@ def fresh_dynamo():
 def builds(monkeypatch):
     """The graph of each compile."""
     graphs, build = [], models.build
-    monkeypatch.setattr(models, "build", lambda graph, *others: graphs.append(graph) or build(graph, *others))
+
+    def recorded(graph, *others, **options):
+        graphs.append(graph)
+        return build(graph, *others, **options)
+
+    monkeypatch.setattr(models, "build", recorded)
     return graphs
