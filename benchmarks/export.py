@@ -154,9 +154,14 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 
 
 @torch.no_grad()
-def export(name: str, path: Path, input_shape: Sequence[int]) -> None:
+def seeded(name: str) -> nn.Module:
     torch.manual_seed(0)
-    model, example = MODELS[name]().eval(), torch.randn(input_shape)
+    return MODELS[name]().eval()
+
+
+@torch.no_grad()
+def export(name: str, path: Path, input_shape: Sequence[int]) -> None:
+    model, example = seeded(name), torch.randn(input_shape)
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name

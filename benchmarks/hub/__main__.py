@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,16 @@ import numpy as np
 import foldwise as fw
 from benchmarks.__main__ import positive
 from benchmarks.comparison import geometric_mean
+from benchmarks.hub.agreement import drift, worst_error
 from benchmarks.hub.calls import Arrays, Run
 from benchmarks.hub.catalogue import FILES, PublicFile
 from benchmarks.page import publish
 from benchmarks.report import Table, figure, milliseconds
 
-_WINDOW = 1024
+_MOST_DRIFTS = 2  # the error that an int8 file may have
 
 
-def peer(path: Path, threads: int) -> Run:
+def peer(path: Path | bytes, threads: int) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -43,32 +45,15 @@ def _turn(load: Callable[[], Run], calls: Sequence[Arrays]) -> list[float]:
     return seconds[1:]
 
 
-def _spectrum(sound: np.ndarray) -> np.ndarray:
-    windows = np.lib.stride_tricks.sliding_window_view(sound, _WINDOW, axis=-1)[..., :: _WINDOW // 4, :]
-    return np.abs(np.fft.rfft(windows * np.hanning(_WINDOW)))
-
-
-def worst_error(file: PublicFile, own: Run, theirs: Run, calls: Sequence[Arrays]) -> float:
-    """The NMSE of the worst output, over all the calls."""
-    sums: dict[str, np.ndarray] = {}
-    for inputs in calls:
-        found = own(inputs)
-        for name, needed in theirs(inputs).items():
-            if found[name].shape != needed.shape:
-                return np.inf
-            got, want = (_spectrum(x) if file.is_chaotic else x.astype(np.float64) for x in (found[name], needed))
-            sums[name] = sums.get(name, 0) + np.array([np.square(got - want).sum(), np.square(want).sum()])
-    return float(np.max([wrong / (whole or 1) for wrong, whole in sums.values()]))
-
-
-def measure(file: PublicFile, threads: int, rounds: int) -> tuple[float, float, float]:
-    """Foldwise's seconds, ONNX Runtime's, and the NMSE."""
+def measure(file: PublicFile, threads: int, rounds: int) -> tuple[float, float, float, float]:
+    """Foldwise's seconds, ONNX Runtime's, the NMSE, and the most that it may be."""
     path = file.path()
     sides = [lambda: fw.compile(path, threads=threads).run, lambda: peer(path, threads)]
     calls = list(file.calls(sides[1]()))
     error = worst_error(file, *(load() for load in sides), calls)
+    allowed = file.tolerance or _MOST_DRIFTS * drift(file, partial(peer, threads=threads), sides[1](), calls)
     own, theirs = np.min([[_turn(load, calls) for load in sides] for _ in range(rounds)], axis=0).sum(-1)
-    return own, theirs, error
+    return own, theirs, error, allowed
 
 
 def main() -> None:
@@ -80,13 +65,13 @@ def main() -> None:
     options = parser.parse_args()
     rows, ratios, wrong = [], [], []
     for file in (each for each in FILES if re.search(options.match, each.name)):
-        own, theirs, error = measure(file, options.threads, options.rounds)
+        own, theirs, error, allowed = measure(file, options.threads, options.rounds)
         ratios.append(theirs / own)
         rows.append([file.name, file.kind, milliseconds(1e3 * own), milliseconds(1e3 * theirs), figure(ratios[-1])])
-        rows[-1].append(f"{error:.0e}{' (spectrum)' * file.is_chaotic}")
-        wrong += [] if error <= file.tolerance else [file.name]
+        rows[-1] += [f"{error:.0e}", f"{allowed:.0e}"]
+        wrong += [] if error <= allowed < np.inf else [file.name]
         print(*rows[-1], sep="  ", file=sys.stderr)
-    table = Table(["File", "Kind", "Foldwise, ms", "ONNX Runtime, ms", "Ratio", "NMSE"], rows)
+    table = Table(["File", "Kind", "Foldwise, ms", "ONNX Runtime, ms", "Ratio", "NMSE", "Allowed"], rows)
     behind = sum(ratio < 1 for ratio in ratios)
     summary = (
         f"The geometric mean is {figure(geometric_mean(ratios))}, and Foldwise is behind on {behind} of {len(rows)}."

@@ -11,7 +11,18 @@ from benchmarks.hub import calls
 from benchmarks.hub.calls import Arrays, Run
 from benchmarks.hub.files import from_hub, from_wheel
 
-_ROUGH = 2e-2  # a rounding that goes the other way moves all that follows
+_WINDOW = 1024
+
+
+def spectra(sound: np.ndarray) -> np.ndarray:
+    """For a model that takes the phase of rounding noise, which no two transforms share."""
+    windows = np.lib.stride_tricks.sliding_window_view(sound, _WINDOW, axis=-1)[..., :: _WINDOW // 4, :]
+    return np.abs(np.fft.rfft(windows * np.hanning(_WINDOW)))
+
+
+def summed_spectrum(sound: np.ndarray) -> np.ndarray:
+    """For one whose sounds' lengths move with its rounding too."""
+    return spectra(sound).sum(-2)
 
 
 @dataclass(frozen=True)
@@ -20,10 +31,10 @@ class PublicFile:
     kind: str
     path: Callable[[], Path]
     calls: Callable[[Run], Iterable[Arrays]]
-    tolerance: float = 1e-6
-    """The most NMSE."""
-    is_chaotic: bool = False
-    """It takes the phase of rounding noise, which no two transforms share. So spectra are compared, not samples."""
+    tolerance: float | None = 1e-6
+    """The most NMSE. With none, it follows from how far rounding moves ONNX Runtime's own answers."""
+    compared: Callable[[np.ndarray], np.ndarray] | None = None
+    """What is compared of each output, if not its elements."""
 
 
 def _plain(
@@ -45,7 +56,7 @@ def _both(
 ) -> list[PublicFile]:
     return [
         PublicFile(name, kind, partial(from_hub, repository, f"onnx/{stem}.onnx"), made),
-        PublicFile(f"{name} int8", kind, partial(from_hub, repository, f"onnx/{stem}_quantized.onnx"), made, _ROUGH),
+        PublicFile(f"{name} int8", kind, partial(from_hub, repository, f"onnx/{stem}_quantized.onnx"), made, None),
     ]
 
 
@@ -58,6 +69,7 @@ def _zeros(*shape: int) -> np.ndarray:
 
 
 _KOKORO, _WHISPER = "onnx-community/Kokoro-82M-v1.0-ONNX", "Xenova/whisper-tiny"
+_KOKORO_F32, _KOKORO_INT8 = _both("Kokoro", "speech", _KOKORO, "model", _plain(calls.kokoro, _KOKORO))
 _OCR4, _OCR6, _VAD, _WAKE = "rapidocr-onnxruntime==1.4.4", "rapidocr==3.10.0", "silero-vad==6.3", "openwakeword==0.4.0"
 _PAGES = _plain(calls.pages, "x", [(1, 320, 320), (1, 480, 640), (1, 736, 512), (1, 256, 960)])
 _LINES = _plain(calls.pages, "x", [(1, 48, 200), (1, 48, 320), (4, 48, 480), (2, 48, 744), (6, 48, 256)])
@@ -77,10 +89,8 @@ _RECORDINGS = _plain(
 FILES = [
     *(_piper("en_US", voice, "medium") for voice in ("ljspeech", "john", "kristin")),
     _piper("en_GB", "cori", "high"),
-    *(
-        replace(each, tolerance=_ROUGH, is_chaotic=True)
-        for each in _both("Kokoro", "speech", _KOKORO, "model", _plain(calls.kokoro, _KOKORO))
-    ),
+    replace(_KOKORO_F32, tolerance=2e-2, compared=spectra),
+    replace(_KOKORO_INT8, compared=summed_spectrum),
     *_both(
         "whisper-tiny encoder",
         "speech",

@@ -46,7 +46,7 @@ def run_process(job: str, engine: str, model: Path, cache: Path, options: argpar
     start = time.time()
     command = [sys.executable, "-m", "benchmarks.jobs.process", *arguments]
     if subprocess.run(command, env=environment, cwd=Path(__file__).parents[2]).returncode:
-        raise BenchmarkError(f"{TITLES[engine]} failed on {job}")
+        raise BenchmarkError(f"{TITLES.get(engine, engine)} failed on {job}")
     with np.load(result) as saved:
         return Outcome(
             saved["clock"][0] - start, saved["clock"][-1] - start, saved["peak_kib"] / 1024, saved["samples"]
@@ -54,7 +54,9 @@ def run_process(job: str, engine: str, model: Path, cache: Path, options: argpar
 
 
 def _oracle(job: str, peer: Outcome, folder: Path, options: argparse.Namespace) -> tuple[np.ndarray, float]:
-    """ONNX Runtime's answers in f32, and the NMSE allowed. For a quantised file it is a little over its own."""
+    """The answers in f32, and the NMSE allowed. For a quantised file it is a little over ONNX Runtime's."""
+    if job in LARGE_JOBS:  # both peers lose digits in a norm of millions of elements
+        return run_process(job, "pytorch", folder, folder / "unused", options).samples, F32_TOLERANCE
     if not isinstance(model := JOBS[job].model, Quantised):
         return peer.samples, F32_TOLERANCE
     expected = run_process(job, "onnxruntime", model.original.onnx(), folder / "unused", options).samples
@@ -80,7 +82,7 @@ def measure(job: str, options: argparse.Namespace) -> list[list[str]]:
         expected, tolerance = _oracle(job, outcomes[TITLES["onnxruntime"]][0], Path(folder), options)
     rows: list[list[str]] = []
     for title, runs in outcomes.items():
-        allowed = math.inf if job in QUANTISED_JOBS and not title.startswith("Foldwise") else tolerance
+        allowed = tolerance if job in FLOAT_JOBS or title.startswith("Foldwise") else math.inf
         nmse = max(check(f"{title} on {job}", [each.samples], [expected], allowed) for each in runs)
         seconds = [f"{min(getattr(each, name) for each in runs):.2f}" for name in ("first", "rest", "total")]
         peak = f"{min(each.peak_mib for each in runs):.0f}"

@@ -5,7 +5,8 @@ import pytest
 
 import foldwise as fw
 from benchmarks.catalogue import CASES
-from benchmarks.hub.__main__ import peer, worst_error
+from benchmarks.hub.__main__ import peer
+from benchmarks.hub.agreement import worst_error
 from benchmarks.hub.catalogue import FILES
 from tests.models.support import fetch
 from tests.support import nmse
