@@ -16,13 +16,11 @@ import numpy as np
 import foldwise as fw
 from benchmarks.__main__ import positive
 from benchmarks.comparison import geometric_mean
-from benchmarks.hub.agreement import drift, worst_error
+from benchmarks.hub.agreement import judge
 from benchmarks.hub.calls import Arrays, Run
 from benchmarks.hub.catalogue import FILES, PublicFile
 from benchmarks.page import publish
 from benchmarks.report import Table, figure, milliseconds
-
-_MOST_DRIFTS = 2  # the error that an int8 file may have
 
 
 def peer(path: Path | bytes, threads: int) -> Run:
@@ -50,8 +48,7 @@ def measure(file: PublicFile, threads: int, rounds: int) -> tuple[float, float, 
     path = file.path()
     sides = [lambda: fw.compile(path, threads=threads).run, lambda: peer(path, threads)]
     calls = list(file.calls(sides[1]()))
-    error = worst_error(file, *(load() for load in sides), calls)
-    allowed = file.tolerance or _MOST_DRIFTS * drift(file, partial(peer, threads=threads), sides[1](), calls)
+    error, allowed = judge(file, sides[0](), partial(peer, threads=threads), calls)
     own, theirs = np.min([[_turn(load, calls) for load in sides] for _ in range(rounds)], axis=0).sum(-1)
     return own, theirs, error, allowed
 

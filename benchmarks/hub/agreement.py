@@ -1,6 +1,8 @@
 """How far two runtimes' answers are apart, and how far rounding alone moves them."""
 
+import copy
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +11,7 @@ from benchmarks.hub.calls import Arrays, Run
 from benchmarks.hub.catalogue import PublicFile
 
 _SEEDS = 3
+_MOST_DRIFTS = 2
 _LEAST_WEIGHT = 64  # elements; a smaller constant may be a size or a scale that must stay exact
 
 
@@ -25,19 +28,41 @@ def worst_error(file: PublicFile, own: Run, theirs: Run, calls: Sequence[Arrays]
     return float(np.max([wrong / (whole or 1) for wrong, whole in sums.values()]))
 
 
-def drift(file: PublicFile, load: Callable[[bytes], Run], theirs: Run, calls: Sequence[Arrays]) -> float:
-    """A runtime's error against itself, once each f32 weight has moved by its last bit.
+def judge(
+    file: PublicFile, own: Run, load_peer: Callable[[Path | bytes], Run], calls: Sequence[Arrays]
+) -> tuple[float, float]:
+    """The NMSE, and the most that it may be. For an int8 file that follows from the peer's error against itself."""
+    if file.tolerance:
+        return worst_error(file, own, load_peer(file.path()), calls), file.tolerance
+    model = _unsigned(file)
+    theirs = load_peer(model.SerializeToString())
+    others = (load_peer(_nudged(model, seed).SerializeToString()) for seed in range(_SEEDS))
+    drift = max(worst_error(file, other, theirs, calls) for other in others)
+    return worst_error(file, own, theirs, calls), _MOST_DRIFTS * drift
 
-    In a dynamically quantised model, one rounding that goes the other way moves all that follows.
+
+def _unsigned(file: PublicFile) -> onnx.ModelProto:
+    """The same model, with 128 added to its int8 weights and their zero points.
+
+    Without VNNI, ONNX Runtime's sums with signed weights saturate. With unsigned ones they are exact.
     """
-    return max(worst_error(file, load(_nudged(file, seed)), theirs, calls) for seed in range(_SEEDS))
+    model = onnx.load(file.path())
+    del model.graph.value_info[:]
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.INT8:
+            _replace(tensor, onnx.numpy_helper.to_array(tensor).view(np.uint8) ^ np.uint8(128))
+    return model
 
 
-def _nudged(file: PublicFile, seed: int) -> bytes:
-    model, rng = onnx.load(file.path()), np.random.default_rng(seed)
+def _nudged(model: onnx.ModelProto, seed: int) -> onnx.ModelProto:
+    """Each f32 weight moves by its last bit, which shows how far a rounding that goes the other way moves the rest."""
+    model, rng = copy.deepcopy(model), np.random.default_rng(seed)
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT and np.prod(tensor.dims) >= _LEAST_WEIGHT:
             weight = onnx.numpy_helper.to_array(tensor)
-            moved = np.nextafter(weight, weight * rng.choice(np.float32([0, 2]), weight.shape))
-            tensor.CopyFrom(onnx.numpy_helper.from_array(moved, tensor.name))
-    return model.SerializeToString()
+            _replace(tensor, np.nextafter(weight, weight * rng.choice(np.float32([0, 2]), weight.shape)))
+    return model
+
+
+def _replace(tensor: onnx.TensorProto, values: np.ndarray) -> None:
+    tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(values), tensor.name))
