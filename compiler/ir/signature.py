@@ -1,5 +1,6 @@
 """What a caller sees of a graph, and how a call gives its open sizes their values."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 
 from foldwise.compiler.errors import ShapeError
 from foldwise.compiler.ir.limits import check_stored
-from foldwise.compiler.ir.sizes import LARGEST_SIZE, Bindings, Symbol, in_order, is_open, substitute, symbols_of
+from foldwise.compiler.ir.sizes import LARGEST_SIZE, Bindings, Dim, Symbol, in_order, is_open, substitute, symbols_of
 from foldwise.compiler.ir.types import Shape, TensorType
 
 RANDOM_KEYS = "random keys"
@@ -33,7 +34,8 @@ class Signature:
     """The open sizes that a call gives."""
 
     def __post_init__(self) -> None:
-        shapes = [*(each.shape for each in self.inputs.values()), *self.positions.values(), self.enclosing]
+        shapes = [each.shape for each in self.inputs.values() if each.is_open]
+        shapes += [*self.positions.values(), self.enclosing]
         sizes = {size for shape in shapes for size in shape if is_open(size)}
         object.__setattr__(self, "symbols", in_order(symbol for size in sizes for symbol in symbols_of(size)))
 
@@ -43,9 +45,14 @@ class Signature:
         return bool(self.symbols or self.positions)
 
     @cached_property
-    def _distinct_types(self) -> set[TensorType]:
-        """A decoder has many inputs and outputs, of a few types, and new sizes at every call."""
-        return {*self.inputs.values(), *self.outputs.values(), *self.states.values()}
+    def _open_types(self) -> list[tuple[TensorType, tuple[list[str], ...]]]:
+        """Each with the inputs, outputs and states that have it. A decoder has many, and new sizes at every call."""
+        names = defaultdict[TensorType, tuple[list[str], ...]](lambda: ([], [], []))
+        for role, types in enumerate((self.inputs, self.outputs, self.states)):
+            for name, each in types.items():
+                if each.is_open:
+                    names[each][role].append(name)
+        return list(names.items())
 
     def check_sizes(self) -> None:
         for role, types in (("input", self.inputs), ("output", self.outputs), ("state", self.states)):
@@ -59,12 +66,14 @@ class Signature:
 
     def substitute(self, values: Bindings) -> "Signature":
         def shape(sizes: Shape) -> Shape:
-            return tuple(substitute(size, values) for size in sizes)
+            return tuple([substitute(size, values) for size in sizes])
 
-        bound = {each: each.with_shape(shape(each.shape)) if each.is_open else each for each in self._distinct_types}
-        inputs, outputs, states = (
-            {name: bound[each] for name, each in types.items()} for types in (self.inputs, self.outputs, self.states)
-        )
+        inputs, outputs, states = roles = dict(self.inputs), dict(self.outputs), dict(self.states)
+        for each, names in self._open_types:
+            bound = TensorType(each.dtype, shape(each.shape))
+            for types, of_role in zip(roles, names, strict=True):
+                for name in of_role:
+                    types[name] = bound
         positions = {name: shape(sizes) for name, sizes in self.positions.items()}
         for margin in filter(is_open, self.margins):
             if not is_open(number := substitute(margin, values)) and number < 0:
@@ -106,16 +115,17 @@ class Signature:
         held = {name: np.asarray(arrays[name]) for name in self.positions}
         if any(each.dtype.kind not in "iu" for each in held.values()):
             return None
-        given = {(each.shape, arrays[name].shape) for name, each in self.inputs.items() if each.is_open}
-        given |= {(self.positions[name], tuple(each.ravel().tolist())) for name, each in held.items()}
-        found = {self._alone[size]: n for each in given for size, n in zip(*each, strict=False) if size in self._alone}
+        given = [
+            (each.shape, shape)
+            for each, (names, *_) in self._open_types
+            for shape in {arrays[name].shape for name in names}
+        ]
+        given += [(self.positions[name], tuple(each.ravel().tolist())) for name, each in held.items()]
+        pairs = (pair for each in given for pair in zip(*each, strict=False))
+        found = {size.symbol: number for size, number in pairs if isinstance(size, Dim) and size.symbol}
         found |= known
-        fits = all(tuple(substitute(size, found) for size in sizes) == numbers for sizes, numbers in given)
+        fits = all(tuple([substitute(size, found) for size in sizes]) == numbers for sizes, numbers in given)
         return found if fits and all(symbol in found for symbol in self.symbols) else None
-
-    @cached_property
-    def _alone(self) -> dict[int, Symbol]:
-        return {symbol.size: symbol for symbol in self.symbols}
 
     def admits(self, sizes: Bindings) -> bool:
         is_in_range = all(each.least <= sizes[each] <= each.most for each in self.symbols)

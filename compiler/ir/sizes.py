@@ -131,6 +131,8 @@ else:
 
 class Dim(_Integer):
     terms: Terms
+    symbol: Symbol | None
+    """The one that it is, as most sizes are."""
     _hash: int
     __array_ufunc__ = None
 
@@ -145,6 +147,8 @@ class Dim(_Integer):
             return kept.get((), 0)
         dim = Dim()
         dim.terms, dim._hash = kept, hash(frozenset(kept.items()))
+        atoms, factor = next(iter(kept.items()))
+        dim.symbol = atoms[0] if len(kept) == len(atoms) == factor == 1 and isinstance(atoms[0], Symbol) else None
         return dim
 
     def __add__(self, other: int) -> int:
@@ -334,6 +338,8 @@ def is_below(size: int, extent: int) -> bool:
 def substitute(size: int, values: Bindings) -> int:
     if not isinstance(size, Dim):
         return size
+    if size.symbol:
+        return values.get(size.symbol, size)
     total = 0
     for monomial, term in size.terms.items():
         for atom in monomial:

@@ -14,7 +14,7 @@ from foldwise.compiler.kernels.stores import Store
 from foldwise.compiler.kernels.tied import TiedMatrix
 from foldwise.compiler.ops import Matmul
 from foldwise.schedules.contractions import unless_f32, with_groups_inside
-from foldwise.schedules.cpu.nests import emit_nest, nest_phase
+from foldwise.schedules.cpu.nests import emit_nest, nest_phase, workers_for
 from foldwise.schedules.cpu.picked import RowsByMatrix, picked_matrix
 from foldwise.schedules.cpu.plan import CpuPlan, Span, part
 from foldwise.schedules.cpu.staging import emit_panels, finishing_along_rows, runs_along_last_axis, with_staged_left
@@ -54,7 +54,17 @@ def write_tiled(plan: CpuPlan) -> None:
     is_packed_in_each_call = isinstance(plan.kernel.anchor, Matmul) and not (right.constant or right.quantised)
     rows = Contraction(plan.kernel).row.extent
     for repays in plan.cases(rows - _FEWEST_ROWS_TO_PACK_FOR if is_packed_in_each_call and is_open(rows) else 0):
-        (_write_packed if repays else write_direct)(plan)
+        (_write_packed if repays else _write_few_rows)(plan)
+
+
+def _write_few_rows(plan: CpuPlan) -> None:
+    """`write_direct`, told how few the open rows are. Else it gathers columns, as if many rows shared that cost."""
+    product = Contraction(plan.kernel)
+    loops, store = product.as_nest()
+    few = Loop("row", smaller(product.row.extent, _FEWEST_ROWS_TO_PACK_FOR - 1))
+    with plan.phase(workers_for(plan, loops, store)) as (scope, team):
+        loops = [few if loop == product.row else loop for loop in loops]
+        emit_nest(scope, loops, store.substitute({product.row: few.index}), team)
 
 
 def _write_packed(plan: CpuPlan) -> None:
