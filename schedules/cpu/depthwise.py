@@ -3,8 +3,10 @@
 import itertools
 import math
 from collections import defaultdict
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import reduce
+
+from tvm import tirx
 
 from foldwise.compiler.codegen.terms import Term, is_below, least, lift, literal, spread
 from foldwise.compiler.ir import DType
@@ -88,29 +90,32 @@ def _sums(
     channel: Index,
     width: int,
 ) -> list[Term]:
-    """Those of the `run` outputs from `first` on. The padding is passed over, a column at a time."""
+    """Those of the `run` outputs from `first` on. Padding is multiplied too, since a weight may not be finite."""
     conv, (image, weights) = kernel.anchor, kernel.operands
     assert isinstance(conv, Conv)
     function, (*_, window) = scope.function, conv.windows
-    totals = [function.variable(spread(literal(0, DType.f32), width)) for _ in range(run)]
+    zeros = spread(literal(0, DType.f32), width)
+    totals = [function.variable(zeros) for _ in range(run)]
     taps = [Loop(f"tap{axis}", size) for axis, size in enumerate(conv.kernel[:-1])]
     pixels = [Loop(f"pixel{axis}", size) for axis, size in enumerate(conv.image)]
     pixel = cast(image.at(item.index, flat(pixels), channel), DType.f32)
     readers = defaultdict[int, list[tuple[int, int]]](list)
     for output, tap in itertools.product(range(run), range(window.size)):
         readers[output * window.stride + tap * window.dilation].append((output, tap))
-    with scope.over(*taps) as scope, ExitStack() as inside:
+    with scope.over(*taps) as scope:
+        inside = []
         for row, step, each, along in zip(outer, taps, conv.windows, pixels, strict=False):
             at = function.bind(scope.index(row.index * each.stride + step.index * each.dilation - each.padding[0]))
-            inside.enter_context(function.when(is_below(at, along.extent)))
+            inside.append(is_below(at, along.extent))
             scope = scope.at(along, at)
         for offset, pairs in sorted(readers.items()):
-            at = function.bind(first * window.stride + lift(offset - window.padding[0]))
-            with function.when(is_below(at, pixels[-1].extent)):
-                column = scope.at(pixels[-1], at)
-                for output, tap in pairs:
-                    weight = cast(weights.at(channel, flat(taps) * window.size + tap, Index()), DType.f32)
-                    totals[output].set(
-                        scope.arithmetic.fma(column.value(pixel), column.value(weight), totals[output].get())
-                    )
+            at, value = (
+                function.bind(first * window.stride + lift(offset - window.padding[0])),
+                function.variable(zeros),
+            )
+            with function.when(reduce(tirx.And, inside, is_below(at, pixels[-1].extent))):
+                value.set(scope.at(pixels[-1], at).value(pixel))
+            for output, tap in pairs:
+                weight = cast(weights.at(channel, flat(taps) * window.size + tap, Index()), DType.f32)
+                totals[output].set(scope.arithmetic.fma(value.get(), scope.value(weight), totals[output].get()))
     return [total.get() for total in totals]

@@ -150,3 +150,11 @@ def test_conv_leaves_no_patch_matrix():
     graph = Graph({"y": convolution.conv(x, weights, [Window(3, padding=(1, 1))] * 2)})
     for precision in ("f32", "exact"):
         assert fw.compile(graph, threads=2, precision=precision).arena_bytes <= 70 * 2**20
+
+
+def test_a_depthwise_weight_that_is_not_finite_spoils_the_padding_too(compiled_target):
+    weights = random(16, 1, 3, 3)
+    weights[3, 0, 0, 0], weights[5, 0, 2, 1] = np.nan, np.inf
+    y = convolution.conv(ops.input("x", (1, 16, 5, 7)), ops.constant(weights), [Window(3, padding=(1, 1))] * 2, 16)
+    graph, x = Graph({"y": y}), random(1, 16, 5, 7)
+    np.testing.assert_allclose(fw.compile(graph, compiled_target)(x), fw.compile(graph, "reference")(x), atol=1e-5)
