@@ -1,6 +1,7 @@
 """Top k and non-maximum suppression of one line."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from tvm import tirx
 
@@ -8,7 +9,7 @@ from foldwise.compiler.codegen.function import Function
 from foldwise.compiler.codegen.heap import Heap
 from foldwise.compiler.codegen.ordered import Lines
 from foldwise.compiler.codegen.scope import Scope
-from foldwise.compiler.codegen.terms import Term, alike, differs, i64, in_any_lane, lift, like
+from foldwise.compiler.codegen.terms import Term, alike, differs, i64, in_any_lane, lift, like, select
 from foldwise.compiler.ir import DType
 from foldwise.compiler.ir.index import Loop
 from foldwise.compiler.kernels.expressions import Buffer, Reduction, cast
@@ -90,6 +91,8 @@ def emit_suppress(scope: Scope, lines: Lines, memory: Buffer, kept: Buffer, line
         size.set(size.get() - 1)
         place = function.bind(heap.place_of(heap.pop(function.bind(size.get()))), is_data=True)
         box = [scope.at(coordinates, 4 * place + each).value(lines.element(2, coordinates)) for each in range(4)]
+        has_nan = function.bind(reduce(tirx.Or, map(tirx.isnan, box)))  # which `max` and `min` may drop
+        box = [function.bind(select(has_nan, like(each, 0), each)) for each in box]
         other, stop = function.variable(i64(0)), function.variable(count.get())
         with function.repeat_while(other.get() < stop.get()):
             others = tirx.Ramp(function.bind(other.get()), i64(1), lanes) if lanes > 1 else other.get()

@@ -209,6 +209,18 @@ def test_non_maximum_suppression(compiles):
     assert not compiles
 
 
+def test_a_box_with_a_nan_overlaps_nothing():
+    proto = parse(
+        """g (float[1,3,4] boxes, float[1,1,3] scores) => (int64[?,3] y) {
+            y = NonMaxSuppression(boxes, scores, k, iou) }""",
+        k=np.int64([3]),
+        iou=np.float32([0.1]),
+    )
+    model, whole, broken = fw.compile(proto), [0, 0, 1, 1], [0, np.nan, np.nan, np.nan]
+    for boxes, kept in (([whole, broken, whole], [0, 1]), ([broken, whole, whole], [0, 1])):
+        assert model(np.float32([boxes]), np.float32([[[3, 2, 1]]]))[:, 2].tolist() == kept
+
+
 def test_the_commands_take_a_script(tmp_path, capsys):
     onnx.save(model_of(MODELS["branch of two shapes"]), path := tmp_path / "net.onnx")
     assert main(["bench", str(path), "--profile", "--seconds", "0"]) == 0
