@@ -47,7 +47,7 @@ def _unsigned(file: PublicFile) -> onnx.ModelProto:
     Without VNNI, ONNX Runtime's sums with signed weights saturate. With unsigned ones they are exact.
     """
     model = onnx.load(file.path())
-    del model.graph.value_info[:]
+    del model.graph.value_info[:]  # it declares the signed types
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.INT8:
             _replace(tensor, onnx.numpy_helper.to_array(tensor).view(np.uint8) ^ np.uint8(128))

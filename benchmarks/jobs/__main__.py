@@ -55,7 +55,7 @@ def run_process(job: str, engine: str, model: Path, cache: Path, options: argpar
 
 def _oracle(job: str, peer: Outcome, folder: Path, options: argparse.Namespace) -> tuple[np.ndarray, float]:
     """The answers in f32, and the NMSE allowed. For a quantised file it is a little over ONNX Runtime's."""
-    if job in LARGE_JOBS:  # both peers lose digits in a norm of millions of elements
+    if job in LARGE_JOBS:  # at this size both peers are themselves past the tolerance
         return run_process(job, "pytorch", folder, folder / "unused", options).samples, F32_TOLERANCE
     if not isinstance(model := JOBS[job].model, Quantised):
         return peer.samples, F32_TOLERANCE

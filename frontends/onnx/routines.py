@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from foldwise.compiler.ir import DType, Graph, Input, Node, Shape, Signature, TensorType, reachable
 from foldwise.compiler.ir.binding import bound_op
 from foldwise.compiler.ir.script import SIZES, Routine
-from foldwise.compiler.ir.sizes import Symbol, substitute, symbols_of
+from foldwise.compiler.ir.sizes import Dim, Symbol, substitute, symbols_of
 from foldwise.compiler.location import located
 from foldwise.compiler.passes.cutting import cut
 from foldwise.frontends.onnx.deciding import Decider, EveryCall
@@ -72,10 +72,7 @@ class Enclosure:
 
     def outer_size(self, inner: int) -> int | None:
         """The same size outside, unless it depends on one that only the body knows."""
-        same = (
-            (each, symbol) for symbol, size in self._sizes.items() for each in symbols_of(size) if each.size == size
-        )
-        outer = {each: symbol.size for each, symbol in same}
+        outer = {x.symbol: symbol.size for symbol, x in self._sizes.items() if isinstance(x, Dim) and x.symbol}
         return substitute(inner, outer) if symbols_of(inner) <= outer.keys() else None
 
     def close(self, outputs: Mapping[str, Node], margins: Sequence[int]) -> "Body":

@@ -109,10 +109,8 @@ def _sums(
             inside.append(is_below(at, along.extent))
             scope = scope.at(along, at)
         for offset, pairs in sorted(readers.items()):
-            at, value = (
-                function.bind(first * window.stride + lift(offset - window.padding[0])),
-                function.variable(zeros),
-            )
+            at = function.bind(first * window.stride + lift(offset - window.padding[0]))
+            value = function.variable(zeros)
             with function.when(reduce(tirx.And, inside, is_below(at, pixels[-1].extent))):
                 value.set(scope.at(pixels[-1], at).value(pixel))
             for output, tap in pairs:
